@@ -1,0 +1,43 @@
+// The seam between the op layer and a set of kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arguments.h"
+
+namespace warpnorm {
+
+// What the op layer lends a kernel for the length of one call.
+class Runtime {
+ public:
+  using Task = void (*)(const void* closure, int64_t begin, int64_t end);
+
+  // Uninitialised memory on the call's device, aligned to 64 bytes. Not for use inside a Task.
+  virtual void* scratch(int64_t bytes) = 0;
+  // Runs `task` on a partition of [0, count), on up to `threads` CPU threads.
+  virtual void parallel_for(int64_t count, int64_t grain, Task task, const void* closure) = 0;
+
+  int threads = 1;
+  int device = 0;          // The CUDA device, already made current.
+  void* stream = nullptr;  // Its current cudaStream_t.
+
+ protected:
+  ~Runtime() = default;
+};
+
+// One backend's kernels. They report a failure by throwing std::runtime_error.
+struct Kernels {
+  void (*row_forward)(const RowForward&, Runtime&);
+  void (*row_backward)(const RowBackward&, Runtime&);
+  void (*channel_forward)(const ChannelForward&, Runtime&);
+  void (*channel_backward)(const ChannelBackward&, Runtime&);
+  void (*running_update)(const RunningUpdate&, Runtime&);
+  void (*pointwise_forward)(const PointwiseForward&, Runtime&);
+  void (*pointwise_backward)(const PointwiseBackward&, Runtime&);
+};
+
+namespace cuda {
+extern const Kernels kernels;
+}
+
+}  // namespace warpnorm

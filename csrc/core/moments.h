@@ -1,0 +1,60 @@
+// From sums to statistics, for all backends.
+//
+// Kernels sum d = x - pivot and d^2 in one pass, starting from a pivot of zero or any better guess.
+// The variance mean(d^2) - mean(d)^2 cancels only if the pivot lies several deviations from the
+// mean. Then, and only then, the pass is repeated about the mean just found. Typical data takes
+// one pass, a mean of 1e6 two or three, and constant data ends on its own value exactly.
+#pragma once
+
+#include "core/arguments.h"
+
+namespace warpnorm {
+
+// Each repeat gains about six digits on the pivot, so this many passes always suffice.
+inline constexpr int kMaxPasses = 6;
+
+template <typename Acc>
+struct Moments {
+  Acc correction;  // mean(x - pivot)
+  Acc variance;
+
+  // An overflowed sum becomes NaN. Left infinite, it would normalise everything to zero.
+  static WARPNORM_INLINE Moments from_means(Acc mean, Acc mean_square) {
+    return {mean, mean_square - mean * mean + (mean_square - mean_square)};
+  }
+
+  // Whether to repeat the pass about pivot + correction. False for NaN.
+  WARPNORM_INLINE bool cancelled() const { return correction * correction > 4 * variance; }
+};
+
+// Count, mean and sum of squared deviations of a set of values. Sets merge without cancellation.
+struct Summary {
+  double count = 0, mean = 0, squares = 0;
+
+  WARPNORM_INLINE void merge(const Summary& other) {
+    const double delta = other.mean - mean;
+    const double share = other.count / (count + other.count);
+    mean += delta * share;
+    squares += other.squares + delta * (delta * count * share);
+    count += other.count;
+  }
+};
+
+// The new running mean and variance of one channel.
+struct Running {
+  double mean, variance;
+};
+
+template <typename Acc>
+WARPNORM_INLINE Running updated(Running old, const RunningUpdate& args, int64_t channel) {
+  const auto* stats = static_cast<const GroupStats<Acc>*>(args.stats) + channel;
+  double mean = 0, variance = 0;
+  for (int64_t sample = 0; sample < args.samples; ++sample, stats += args.channels) {
+    mean += static_cast<double>(stats->pivot) + stats->correction;
+    variance += stats->variance;
+  }
+  const double keep = 1 - args.momentum, take = args.momentum / static_cast<double>(args.samples);
+  return {keep * old.mean + take * mean, keep * old.variance + take * args.unbias * variance};
+}
+
+}  // namespace warpnorm
