@@ -1,0 +1,1 @@
+"""The parts of benchmarks/run.py: cases, contenders, checking, timing, results and reports."""

@@ -1,0 +1,74 @@
+"""Checks results against the stock function in float64.
+
+Outputs and gradients are compared on a sample of the op's independent slices, from the first to
+the last. The gradient of an operand that the slices share is summed over every one of them.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cases import Function, Operand
+from .workload import Workload, as_tuple
+
+SAMPLE_ELEMENTS = 1 << 18  # small enough to stay in cache as float64
+MIN_SAMPLE_SLICES = 8
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
+
+
+class Reference:
+    def __init__(self, stock: Function, workload: Workload) -> None:
+        self.stock, self.workload = stock, workload
+        input = workload.operands[0]
+        assert input.axis is not None
+        self.axis, self.device = input.axis, input.value.device
+        self.slices = min(
+            operand.value if isinstance(operand.value, int) else operand.value.shape[operand.axis]
+            for operand in workload.operands
+            if operand.axis is not None
+        )
+        fitting = SAMPLE_ELEMENTS * self.slices // input.value.numel()
+        count = min(self.slices, max(MIN_SAMPLE_SLICES, fitting))
+        self.sample = torch.linspace(0, self.slices - 1, count, dtype=torch.float64).round().long()
+
+        self.expected = list(self.evaluate(self.sample))
+        learned = [x.axis for x in workload.operands if x.learned and workload.grad_outputs]
+        self.axes = [self.axis] * (len(self.expected) - len(learned)) + learned
+        shared = [i for i, axis in enumerate(self.axes) if axis is None]
+        if shared and count < self.slices:
+            for i in shared:
+                self.expected[i] = torch.zeros_like(self.expected[i])
+            for chunk in torch.arange(self.slices).split(count):
+                results = self.evaluate(chunk)
+                for i in shared:
+                    self.expected[i] += results[i]
+
+    def take(self, value: Any, axis: int | None, slices: Tensor) -> Any:
+        """The part of `value` that belongs to `slices`, in float64."""
+        if not isinstance(value, Tensor):
+            return value if axis is None else len(slices)
+        if axis is not None:
+            index = (*(slice(None) for _ in range(axis)), slices.to(self.device))
+            value = value.unflatten(axis, (self.slices, -1))[index].flatten(axis, axis + 1)
+        return value.detach().double().contiguous()
+
+    def evaluate(self, slices: Tensor) -> tuple[Tensor, ...]:
+        operands: list[Operand] = [
+            replace(operand, value=self.take(operand.value, operand.axis, slices))
+            for operand in self.workload.operands
+        ]
+        grads = [self.take(grad, self.axis, slices) for grad in self.workload.grad_outputs]
+        return tuple(x.detach() for x in as_tuple(Workload(operands, grads).bind(self.stock)()))
+
+    def error(self, results: Any) -> float:
+        """The worst max|got - ref| / max(1, max|ref|) among the results; NaN if one holds NaN."""
+        errors = []
+        for result, axis, expected in zip(as_tuple(results), self.axes, self.expected, strict=True):
+            got = self.take(torch.as_tensor(result), axis, self.sample)
+            errors.append((got - expected).abs().max() / expected.abs().max().clamp(min=1))
+        return torch.stack(errors).max().item()

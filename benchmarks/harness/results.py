@@ -1,0 +1,88 @@
+"""The record of a run, and its JSON form.
+
+A release reads every earlier format. A new field takes a default; any other change raises FORMAT,
+and `load` converts the older files.
+"""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+OURS, LIMIT, ONNX_RUNTIME = "warpnorm", "limit", "onnxruntime"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    host_seconds: float
+    noise: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str
+    family: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    mode: str
+    bytes_moved: int
+    times: dict[str, Measurement] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def size(self) -> str:
+        return "x".join(map(str, self.shape)) + (" CL" if self.layout == "channels_last" else "")
+
+    @property
+    def label(self) -> str:
+        return f"{self.op} {self.size} {self.dtype} {self.mode}"
+
+    @property
+    def best_peer(self) -> str | None:
+        """The fastest rival that a PyTorch model can call. ONNX Runtime is compared apart."""
+        peers = [name for name in self.times if name not in (OURS, LIMIT, ONNX_RUNTIME)]
+        return min(peers, key=lambda name: self.times[name].seconds, default=None)
+
+    def speedup(self, rival: str | None) -> float | None:
+        """The rival's time over ours. Against LIMIT, that is our share of the limit."""
+        if rival is None or rival not in self.times:
+            return None
+        return self.times[rival].seconds / self.times[OURS].seconds
+
+
+@dataclass(frozen=True)
+class Run:
+    device: str
+    peers: list[str]
+    environment: dict[str, Any]
+    results: list[Result] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        record = {"format": FORMAT, **asdict(self)}
+        for result in record["results"]:
+            for time in result["times"].values():
+                if not math.isfinite(time["error"]):  # a peer's NaN, which JSON cannot hold
+                    time["error"] = None
+        path.write_text(json.dumps(record, indent=1) + "\n")
+
+    @staticmethod
+    def load(path: Path) -> "Run":
+        record = json.loads(path.read_text())
+        found = record.get("format") if isinstance(record, dict) else None
+        if found != FORMAT:
+            raise ValueError(f"expected benchmark results of format {FORMAT}, but found {found}")
+        results = [_result(each) for each in record["results"]]
+        return Run(record["device"], record["peers"], record["environment"], results)
+
+
+def _result(record: dict[str, Any]) -> Result:
+    times = {
+        name: Measurement(**time | {"error": math.nan if time["error"] is None else time["error"]})
+        for name, time in record["times"].items()
+    }
+    return replace(Result(**record), shape=tuple(record["shape"]), times=times)

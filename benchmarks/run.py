@@ -1,0 +1,148 @@
+"""Times warpnorm against eager PyTorch, torch.compile and a plain copy of the same bytes.
+
+Each result is checked against float64 before it is timed, and a wrong one from warpnorm stops the
+run. The speed-up is over the fastest peer of each case. CL marks a channels-last tensor.
+"""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from harness import environment, report
+from harness.cases import DTYPES, LAYOUTS, MODES, OPS, Case, Shape
+from harness.contenders import PEERS
+from harness.measure import WrongResult, measure
+from harness.results import ONNX_RUNTIME, Run
+
+# Few, because torch.compile takes seconds over each.
+QUICK_OPS = ("layer_norm", "rms_norm", "swiglu")
+QUICK_SHAPES = {"cpu": (512, 768), "cuda": (32768, 4096)}
+
+
+def shape(text: str) -> Shape:
+    sizes = tuple(int(size) for size in text.split("x"))
+    if min(sizes) < 1:
+        raise ValueError(text)
+    return sizes
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="a few cases, in under a minute")
+    add("--op", nargs="+", help=f"names, or patterns such as '*rms_norm', of: {', '.join(OPS)}")
+    add("--shape", nargs="+", type=shape, help="such as 512x768 or 2x320x64x64, in the grid or not")
+    add("--dtype", nargs="+", choices=DTYPES, help="default: fp32, bf16, and fp16 on a GPU")
+    add("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="default: both")
+    add("--mode", nargs="+", choices=MODES, default=MODES, help="default: both")
+    add("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
+    add("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
+    add("--peers", nargs="*", choices=PEERS, help="default: those installed, but for onnxruntime")
+    add("--seconds", type=float, default=0.3, help="time for each case; default: %(default)s")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--plot", type=Path, metavar="FILE", help="draw the speed-ups (needs matplotlib)")
+    add("--load", type=Path, metavar="FILE", help="print saved results, and measure nothing")
+    return parser
+
+
+def select_cases(options: argparse.Namespace, device: str) -> Iterator[Case]:
+    patterns = options.op or (QUICK_OPS if options.quick else ["*"])
+    for pattern in patterns:
+        if not any(fnmatch(name, pattern) for name in OPS):
+            raise ValueError(f"no op matches {pattern!r}; choose from {', '.join(OPS)}")
+    on_gpu = device == "cuda"
+    dtypes = list(DTYPES) if on_gpu else ["fp32", "bf16"]
+    if options.quick:
+        dtypes = ["bf16" if on_gpu else "fp32"]
+    for op in OPS.values():
+        if not any(fnmatch(op.name, pattern) for pattern in patterns):
+            continue
+        shapes = op.grid.shapes + (op.grid.gpu_shapes if on_gpu else ())
+        if options.quick:
+            shapes = (QUICK_SHAPES[device],) if op.grid.ranks == (2,) else shapes[:1]
+        for size, dtype, layout in product(
+            options.shape or shapes, options.dtype or dtypes, options.layout
+        ):
+            if len(size) in op.grid.ranks and layout in op.grid.layouts:
+                yield Case(op, size, dtype, layout, device)
+
+
+def select_peers(options: argparse.Namespace, device: str) -> list[str]:
+    available = [name for name, peer in PEERS.items() if peer.available(device)]
+    if options.peers is None:
+        return [name for name in available if name != ONNX_RUNTIME]
+    for name in options.peers:
+        if name not in available:
+            peer = PEERS[name]
+            raise ValueError(
+                f"{name} needs --device {peer.devices[0]} and {' and '.join(peer.modules)}"
+            )
+    return options.peers
+
+
+def plan(options: argparse.Namespace) -> tuple[Run, list[Case]]:
+    """The run so far and the cases still to measure. Refuses bad options before any work."""
+    for path in filter(None, (options.json, options.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: name a file in a directory that exists")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib")
+    if options.load:
+        return Run.load(options.load), []
+    if options.threads < 1:
+        raise ValueError(f"--threads must be at least 1, but is {options.threads}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: torch sees no GPU")
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    torch.set_num_threads(options.threads)
+    peers, cases = select_peers(options, device), list(select_cases(options, device))
+    if not cases:
+        raise ValueError("none of the chosen ops takes a shape of that rank in that layout")
+    return Run(device, peers, environment.describe(device, peers)), cases
+
+
+def status(text: str) -> None:
+    """Shows progress on a terminal, in a line that the next output replaces."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    parser = make_parser()
+    options = parser.parse_args()
+    try:
+        run, cases = plan(options)
+    except (ValueError, OSError) as mistake:
+        parser.error(str(mistake))
+
+    print(f"{report.title(run)}\n\n{report.heading(run)}", flush=True)
+    for result in run.results:
+        print(report.line(run, result))
+    try:
+        for number, case in enumerate(cases, 1):
+            status(f"case {number} of {len(cases)}: {case.op.name}")
+            results = list(measure(case, options.mode, run.peers, options.seconds))
+            status("")
+            run.results.extend(results)
+            print(*(report.line(run, result) for result in results), sep="\n", flush=True)
+    except WrongResult as wrong:
+        sys.exit(f"warpnorm gave a wrong result for {wrong}")
+    finally:  # an interrupted run keeps what it has measured
+        status("")
+        if options.json and run.results:
+            run.save(options.json)
+    print(report.summary(run))
+    if options.plot:
+        from harness.plot import plot
+
+        plot(run, options.plot)
+
+
+if __name__ == "__main__":
+    main()
