@@ -1,0 +1,35 @@
+"""Modules on warpnorm's fused ops. Those that torch also has are subclasses of torch's."""
+
+# Pickles name the file that defines each class, so a class never moves to another file.
+from warpnorm.nn.activations import GELU, SiLU
+from warpnorm.nn.feed_forward import FeedForward, GatedFeedForward, SwiGLU
+from warpnorm.nn.norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
+from warpnorm.nn.weight_norm import weight_norm
+
+__all__ = [
+    "GELU",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "FeedForward",
+    "GatedFeedForward",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+    "SiLU",
+    "SwiGLU",
+    "weight_norm",
+]

@@ -1,0 +1,333 @@
+"""Drop-in normalisation modules.
+
+Options beyond torch's are keyword-only and have class-level defaults, so that a module pickled
+before an option existed still loads.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import batchnorm, instancenorm
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.types import Device
+
+from warpnorm import functional
+
+
+def _options_repr(module: torch.nn.Module, *names: str) -> str:
+    """Those of the named options that are set, to follow torch's own `extra_repr`."""
+    return "".join(f", {name}={value!r}" for name in names if (value := getattr(module, name)))
+
+
+def _as_shape(shape: int | Sequence[int]) -> int | list[int]:
+    return list(shape) if isinstance(shape, Sequence) else shape
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` on `warpnorm.layer_norm`.
+
+    Called with a residual, it runs `warpnorm.add_layer_norm` and returns `(normed, summed)`.
+    The weight starts at `1 - weight_offset`, so that the scale starts at 1.
+
+    >>> norm = warpnorm.nn.LayerNorm(4)
+    >>> normed, summed = norm(torch.tensor([1.0, 3.0, 3.0, 9.0]), torch.ones(4))
+    >>> normed.detach(), summed.detach()
+    (tensor([-1.0000, -0.3333, -0.3333,  1.6667]), tensor([ 2.,  4.,  4., 10.]))
+    """
+
+    weight_offset: float = 0.0
+    out_dtype: torch.dtype | None = None
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_offset: float = 0.0,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, bias, device, dtype)
+        self.weight_offset = weight_offset
+        self.out_dtype = out_dtype
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        args = (self.normalized_shape, self.weight, self.bias, self.eps)
+        options: dict[str, Any] = {"weight_offset": self.weight_offset, "out_dtype": self.out_dtype}
+        if residual is None:
+            return functional.layer_norm(input, *args, **options)
+        return functional.add_layer_norm(input, residual, *args, **options)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _options_repr(self, "weight_offset", "out_dtype")
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` on `warpnorm.rms_norm`.
+
+    Called with a residual, it runs `warpnorm.add_rms_norm` and returns `(normed, summed)`.
+    The weight starts at `1 - weight_offset`, so that the scale starts at 1.
+
+    >>> gemma_norm = warpnorm.nn.RMSNorm(4, eps=1e-6, weight_offset=1.0)
+    >>> gemma_norm(torch.tensor([2.0, 4.0, 4.0, 10.0])).detach()
+    tensor([0.3430, 0.6860, 0.6860, 1.7150])
+    """
+
+    weight_offset: float = 0.0
+    round_before_scale: bool = False
+    out_dtype: torch.dtype | None = None
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_offset: float = 0.0,
+        round_before_scale: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
+        self.weight_offset = weight_offset
+        self.round_before_scale = round_before_scale
+        self.out_dtype = out_dtype
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        args = (self.normalized_shape, self.weight, self.eps)
+        options: dict[str, Any] = {
+            "weight_offset": self.weight_offset,
+            "round_before_scale": self.round_before_scale,
+            "out_dtype": self.out_dtype,
+        }
+        if residual is None:
+            return functional.rms_norm(input, *args, **options)
+        return functional.add_rms_norm(input, residual, *args, **options)
+
+    def extra_repr(self) -> str:
+        options = _options_repr(self, "weight_offset", "round_before_scale", "out_dtype")
+        return super().extra_repr() + options
+
+
+def _fusable(activation: str | None) -> str | None:
+    """Lets the op, which holds the list of kinds, refuse an unknown one at construction."""
+    if activation is not None:
+        functional.group_norm(torch.empty(0, 1, 2, device="cpu"), 1, activation=activation)
+    return activation
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm` on `warpnorm.group_norm`, with an optional fused activation.
+
+    >>> norm = warpnorm.nn.GroupNorm(1, 2, activation="relu")
+    >>> norm(torch.tensor([[[2.0, 4.0], [4.0, 10.0]]])).detach().flatten()
+    tensor([0.0000, 0.0000, 0.0000, 1.6667])
+    """
+
+    activation: str | None = None
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        **torch_options: Any,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **torch_options)
+        self.activation = _fusable(activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _options_repr(self, "activation")
+
+
+class _InstanceNorm(instancenorm._InstanceNorm):
+    activation: str | None = None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        **torch_options: Any,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **torch_options
+        )
+        self.activation = _fusable(activation)
+
+    # torch's forward checks the input, gives it a batch dimension if it has none, and calls this.
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        return functional.instance_norm(
+            input,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            self.training or not self.track_running_stats,
+            0.0 if self.momentum is None else self.momentum,
+            self.eps,
+            activation=self.activation,
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + _options_repr(self, "activation")
+
+
+class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on `warpnorm.instance_norm`, with an optional fused activation."""
+
+
+class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on `warpnorm.instance_norm`, with an optional fused activation."""
+
+
+class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on `warpnorm.instance_norm`, with an optional fused activation."""
+
+
+class _FusedActivation(torch.nn.Module):
+    """Carries a BatchNorm's activation through conversion to another class.
+
+    `SyncBatchNorm.convert_sync_batchnorm` builds a new module, and keeps of the old one only its
+    tensors and its children. So the activation is a child, and a foreign BatchNorm that adopts it
+    is given a forward hook that applies it.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "_FusedActivation":
+        _watch_for_adoption()  # Here, because unpickling skips __init__.
+        return super().__new__(cls)
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def extra_repr(self) -> str:
+        return repr(self.kind)
+
+
+def _apply_fused_activation(norm: Any, args: Any, output: Tensor) -> Tensor:
+    return functional.activation(output, norm.fused_activation.kind)
+
+
+def _on_adoption(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    if (
+        isinstance(child, _FusedActivation)
+        and isinstance(parent, batchnorm._BatchNorm)
+        and not isinstance(parent, _BatchNorm)
+        and _apply_fused_activation not in parent._forward_hooks.values()
+    ):
+        parent.register_forward_hook(_apply_fused_activation)
+
+
+@cache
+def _watch_for_adoption() -> None:
+    register_module_module_registration_hook(_on_adoption)
+
+
+class _BatchNorm(batchnorm._BatchNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        **torch_options: Any,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **torch_options
+        )
+        self.activation = _fusable(activation)
+
+    @property
+    def activation(self) -> str | None:
+        child: Any = self._modules.get("fused_activation")
+        return None if child is None else child.kind
+
+    @activation.setter
+    def activation(self, kind: str | None) -> None:
+        self._modules.pop("fused_activation", None)
+        if kind is not None:
+            self.fused_activation = _FusedActivation(kind)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        mean, variance = self.running_mean, self.running_var
+        if self.training and not self.track_running_stats:
+            mean = variance = None
+        batches = self.num_batches_tracked if self.training and self.track_running_stats else None
+        momentum = self.momentum
+        if momentum is None:  # A cumulative average.
+            momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
+
+        output = functional.batch_norm(
+            input,
+            mean,
+            variance,
+            self.weight,
+            self.bias,
+            self.training or (mean is None and variance is None),
+            momentum,
+            self.eps,
+            activation=self.activation,
+        )
+        if batches is not None:  # Last, so that a refused batch is not counted.
+            batches.add_(1)
+        return output
+
+
+class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on `warpnorm.batch_norm`, with an optional fused activation.
+
+    >>> norm = warpnorm.nn.BatchNorm1d(1, momentum=None)
+    >>> for batch in ([[0.0], [2.0]], [[4.0], [8.0]]):
+    ...     _ = norm(torch.tensor(batch))
+    >>> norm.running_mean, norm.running_var
+    (tensor([3.5000]), tensor([5.]))
+    """
+
+
+class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on `warpnorm.batch_norm`, with an optional fused activation."""
+
+
+class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on `warpnorm.batch_norm`, with an optional fused activation."""
