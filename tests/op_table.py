@@ -1,0 +1,157 @@
+"""The table of ops. A new row gets the parity, layout, contract and PyTorch-seam tests.
+
+call = OP["layer_norm"].call((7, 769), torch.bfloat16, backend.device)
+parity.check(call)
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+
+import reference
+import warpnorm
+
+HALF_DTYPES = [torch.bfloat16, torch.float16]
+DTYPES = [torch.float32, *HALF_DTYPES, torch.float64]
+KINDS = list(reference.ACTIVATIONS)
+FUSED_KINDS = ["relu", "gelu", "silu"]
+
+FULL_SIZE = ("input", "residual", "gate", "up", "v")
+RUNNING = ("running_mean", "running_var")
+# A small shape for each family, with no size that a vector divides.
+SHAPES = {"row": (3, 5, 37), "channel": (3, 6, 5, 7), "weight": (6, 5, 7), "pointwise": (3, 5, 37)}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A public function's name, and its arguments by keyword."""
+
+    function: str
+    arguments: dict
+
+    def __call__(self):
+        """Runs the function. The result is always a tuple."""
+        result = getattr(warpnorm, self.function)(**self.arguments)
+        return result if isinstance(result, tuple) else (result,)
+
+    def __getitem__(self, name):
+        return self.arguments[name]
+
+    @property
+    def tensors(self):
+        return {name: x for name, x in self.arguments.items() if isinstance(x, torch.Tensor)}
+
+    @property
+    def differentiable(self):
+        return {name: x for name, x in self.tensors.items() if name not in RUNNING}
+
+    @property
+    def input(self):
+        """The first tensor, whatever its name."""
+        return next(iter(self.tensors.values()))
+
+    def replace(self, **arguments):
+        return Call(self.function, self.arguments | arguments)
+
+    def map(self, change, names=None):
+        """The same call with `change` applied to its tensors, or to those of them in `names`."""
+        chosen = [name for name in self.tensors if names is None or name in names]
+        return self.replace(**{name: change(self[name]) for name in chosen})
+
+    def with_leaves(self):
+        """The same call on new autograd leaves that share the tensors' memory."""
+        return self.map(lambda x: x.detach().requires_grad_(), self.differentiable)
+
+
+@dataclass(frozen=True)
+class Op:
+    """One way to call a public function."""
+
+    name: str
+    function: str
+    family: str
+    tensors: str  # The names of the tensor arguments that are given.
+    options: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return self.name
+
+    def using(self, tensors=None, **options):
+        """This row with other tensor arguments or further options."""
+        return replace(self, tensors=tensors or self.tensors, options=self.options | options)
+
+    def call(self, shape=None, dtype=torch.float32, device="cpu", *, seed=0, **dtypes):
+        """Seeded arguments of order 1 for an output of `shape`. `dtypes` overrides by name."""
+        shape = SHAPES[self.family] if shape is None else tuple(shape)
+        generator = torch.Generator().manual_seed(seed)
+        arguments = {
+            name: self._draw(name, shape, generator).to(device, dtypes.get(name, dtype))
+            for name in self.tensors.split()
+        }
+        if self.family == "row":
+            arguments["normalized_shape"] = self._shape_of("weight", shape)
+        return Call(self.function, arguments | self.options)
+
+    def _shape_of(self, name, shape):
+        if name == "gate" and "up" not in self.tensors.split():
+            return (*shape[:-1], 2 * shape[-1])
+        if name in FULL_SIZE:
+            return shape
+        if name == "g":
+            dim = self.options.get("dim", 0)
+            if dim in (None, -1):
+                return ()
+            return tuple(size if i == dim % len(shape) else 1 for i, size in enumerate(shape))
+        if self.family == "channel":
+            return shape[1:2]
+        return self.options.get("normalized_shape", shape[-1:])
+
+    def _draw(self, name, shape, generator):
+        x = torch.randn(self._shape_of(name, shape), generator=generator)
+        if name == "running_var":
+            return x.abs() + 0.5
+        if name == "g":  # Long enough to give outputs of order 1.
+            return x * math.sqrt(math.prod(shape) / max(1, x.numel()))
+        # An offset and a spread, or a norm that ignored its statistics would nearly pass.
+        return 1.5 * x + 0.5 if name in FULL_SIZE else x
+
+
+_AFFINE = "input weight bias"
+_TRACKED = "input running_mean running_var weight bias"
+_TRAINING = {"training": True}
+
+OPS = [
+    Op("layer_norm", "layer_norm", "row", _AFFINE),
+    Op("rms_norm", "rms_norm", "row", "input weight"),
+    Op("add_layer_norm", "add_layer_norm", "row", "input residual weight bias"),
+    Op("add_rms_norm", "add_rms_norm", "row", "input residual weight"),
+    Op("group_norm", "group_norm", "channel", _AFFINE, {"num_groups": 2}),
+    Op(
+        "group_norm_silu", "group_norm", "channel", _AFFINE, {"num_groups": 2, "activation": "silu"}
+    ),
+    Op("instance_norm", "instance_norm", "channel", _TRACKED),
+    Op("instance_norm_eval", "instance_norm", "channel", _TRACKED, {"use_input_stats": False}),
+    Op("batch_norm", "batch_norm", "channel", _TRACKED, _TRAINING),
+    Op("batch_norm_gelu", "batch_norm", "channel", _TRACKED, _TRAINING | {"activation": "gelu"}),
+    Op("batch_norm_eval", "batch_norm", "channel", _TRACKED),
+    Op("weight_norm", "weight_norm", "weight", "v g"),
+    Op("weight_norm_dim1", "weight_norm", "weight", "v g", {"dim": 1}),
+    Op("relu", "relu", "pointwise", "input"),
+    Op("gelu", "gelu", "pointwise", "input"),
+    Op("silu", "silu", "pointwise", "input"),
+    Op("activation", "activation", "pointwise", "input bias", {"kind": "gelu_tanh"}),
+    Op("gated_activation", "gated_activation", "pointwise", "gate up", {"kind": "quick_gelu"}),
+    Op("swiglu", "swiglu", "pointwise", "gate up"),
+    Op("swiglu_packed", "swiglu", "pointwise", "gate"),
+    Op("geglu", "geglu", "pointwise", "gate up"),
+]
+OP = {op.name: op for op in OPS}
+
+
+def family(*names):
+    return [op for op in OPS if op.family in names]
+
+
+def rows(*names):
+    return [OP[name] for name in names]

@@ -1,0 +1,108 @@
+"""Runs a call forward and backward, and holds the results to the contract's accuracy."""
+
+import numpy as np
+import torch
+
+import reference
+from op_table import HALF_DTYPES, RUNNING
+
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12} | {
+    dtype: torch.finfo(dtype).eps for dtype in HALF_DTYPES
+}
+
+
+def to_numpy(tensor):
+    return tensor.detach().to("cpu", torch.float64, copy=True).contiguous().numpy()
+
+
+def error(got, want, floor=1.0):
+    """max|got - want| / max(floor, max|want|). NaN if either holds a NaN."""
+    return np.abs(got - want).max(initial=0) / max(floor, np.abs(want).max(initial=0))
+
+
+def assert_same_bits(got, want):
+    """For two dicts of tensors, as `run` returns."""
+    assert got.keys() == want.keys()
+    for name in want:
+        assert (got[name].dtype, got[name].shape) == (want[name].dtype, want[name].shape), name
+        raw = [x.detach().contiguous().flatten().view(torch.uint8) for x in (got[name], want[name])]
+        assert torch.equal(*raw), f"{name} differs"
+
+
+def expect(call):
+    """The reference's `(outputs, backward)` on the call's own rounded values."""
+    arguments = call.map(to_numpy).arguments
+    # The reference never rounds its results: the tolerance allows for these two.
+    arguments.pop("out_dtype", None)
+    arguments.pop("round_before_scale", None)
+    if "residual" in arguments:
+        arguments["summed_dtype"] = str(call["residual"].dtype).removeprefix("torch.")
+    if call.function.endswith("rms_norm") and arguments.get("eps") is None:
+        arguments["eps"] = torch.finfo(torch.promote_types(call.input.dtype, torch.float32)).eps
+    return getattr(reference, call.function)(**arguments)
+
+
+def output_dtypes(call):
+    dtype = call.arguments.get("out_dtype") or call.input.dtype
+    if "up" in call.tensors:
+        dtype = torch.promote_types(dtype, call["up"].dtype)
+    return (dtype, call["residual"].dtype) if "residual" in call.tensors else (dtype,)
+
+
+def random_grads(call):
+    """A seeded incoming gradient for each output."""
+    shape = list(call.input.shape)
+    if "gate" in call.tensors and "up" not in call.tensors:
+        shape[-1] //= 2
+    generator = torch.Generator().manual_seed(1234)
+    grads = [torch.randn(shape, generator=generator) for _ in output_dtypes(call)]
+    if call.arguments.get("activation") == "relu":
+        # Within rounding of the kink either slope is right, so no gradient is sent there.
+        before, _ = expect(call.replace(activation=None))
+        grads[0] *= torch.from_numpy(np.abs(before["output"]) > 1e-4)
+    device = call.input.device
+    return [grad.to(device, dtype) for grad, dtype in zip(grads, output_dtypes(call), strict=True)]
+
+
+def run(call, grads=None, wrt=None):
+    """Outputs, updated running statistics, and `grad_<name>` for the names in `wrt` (or all)."""
+    grads = random_grads(call) if grads is None else grads
+    wrt = list(call.differentiable) if wrt is None else wrt
+    call = call.map(lambda x: x.detach().requires_grad_(), wrt)
+    outputs = call()
+    results = dict(zip(("output", "summed"), outputs, strict=False))
+    results |= {name: call[name] for name in RUNNING if name in call.tensors}
+    live = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
+    if wrt:
+        live_outputs, live_grads = zip(*live, strict=True)
+        found = torch.autograd.grad(live_outputs, [call[name] for name in wrt], live_grads)
+        results |= {f"grad_{name}": grad for name, grad in zip(wrt, found, strict=True)}
+    return {name: tensor.detach() for name, tensor in results.items()}
+
+
+def _tolerance(call, name, dtype):
+    if name == "output" and call.arguments.get("round_before_scale"):
+        in_play = {dtype, *(x.dtype for x in call.tensors.values())}
+        return max(
+            (2 * TOLERANCE[t] for t in HALF_DTYPES if t in in_play), default=TOLERANCE[dtype]
+        )
+    return TOLERANCE[dtype]
+
+
+def check(call, grads=None, wrt=None, floor=1.0):
+    """Asserts the shape, type and accuracy of all that `run` returns, and returns it.
+
+    `floor=0` measures each result against its own size, so that zeros cannot pass for tiny values.
+    """
+    grads = random_grads(call) if grads is None else grads
+    want, backward = expect(call)
+    want |= {f"grad_{name}": grad for name, grad in backward(*map(to_numpy, grads)).items()}
+    dtypes = dict(zip(("output", "summed"), output_dtypes(call), strict=False))
+
+    results = run(call, grads, wrt)
+    for name, got in results.items():
+        assert got.dtype == (dtypes.get(name) or call[name.removeprefix("grad_")].dtype), name
+        assert got.shape == want[name].shape, name
+        found, allowed = error(to_numpy(got), want[name], floor), _tolerance(call, name, got.dtype)
+        assert found <= allowed, f"{name} is off by {found:.3g}; {allowed:.3g} is allowed"
+    return results

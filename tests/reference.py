@@ -1,0 +1,257 @@
+"""Every op in NumPy float64, straight from its definition, with an analytic backward.
+
+A function takes the public op's arguments as arrays and returns `(outputs, backward)`. `outputs`
+maps names to arrays. `backward` takes a gradient for each differentiable output and returns one
+for each tensor argument, by name. Nothing here uses torch or warpnorm.
+"""
+
+import math
+
+import numpy as np
+
+# ---- Rounding ----
+
+
+def round_to(x, dtype):
+    """Rounds to nearest even in the named type, by way of float32 as the ops' arithmetic does."""
+    if dtype == "float64":
+        return x
+    x = x.astype(np.float32)
+    if dtype == "bfloat16":
+        mantissa, exponent = np.frexp(x)
+        x = np.ldexp(np.rint(mantissa * 256) / 256, exponent)
+    elif dtype == "float16":
+        x = x.astype(np.float16)
+    return x.astype(np.float64)
+
+
+# ---- Activations: each returns its value and its derivative ----
+
+
+def _sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _times_sigmoid(x, u, du):
+    s = _sigmoid(u)
+    return x * s, s + x * du * s * _sigmoid(-u)
+
+
+def _gelu(x):
+    cdf = np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2)) / 2
+    return x * cdf, cdf + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def _gelu_tanh(x):
+    # (1 + tanh(u)) / 2 = sigmoid(2u), which keeps its digits in the negative tail.
+    k = 2 * math.sqrt(2 / math.pi)
+    return _times_sigmoid(x, k * (x + 0.044715 * x**3), k * (1 + 3 * 0.044715 * x**2))
+
+
+ACTIVATIONS = {
+    "relu": lambda x: (np.maximum(x, 0), (x > 0) * 1.0),
+    "relu2": lambda x: (np.maximum(x, 0) ** 2, 2 * np.maximum(x, 0)),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x, 1.702),
+    "silu": lambda x: _times_sigmoid(x, x, 1),
+}
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def activation(input, kind, bias=None):
+    value, slope = ACTIVATIONS[kind](input if bias is None else input + bias)
+
+    def backward(grad):
+        dx = grad * slope
+        return {"input": dx, "bias": dx.sum(tuple(range(dx.ndim - 1)))}
+
+    return {"output": value}, backward
+
+
+def gated_activation(gate, up=None, *, kind):
+    packed = up is None
+    if packed:
+        gate, up = np.split(gate, 2, axis=-1)
+    value, slope = ACTIVATIONS[kind](gate)
+
+    def backward(grad):
+        dgate, dup = grad * up * slope, grad * value
+        return {"gate": np.concatenate([dgate, dup], -1) if packed else dgate, "up": dup}
+
+    return {"output": value * up}, backward
+
+
+def relu(input):
+    return activation(input, "relu")
+
+
+def gelu(input, approximate="none"):
+    return activation(input, _GELUS[approximate])
+
+
+def silu(input):
+    return activation(input, "silu")
+
+
+def swiglu(gate, up=None):
+    return gated_activation(gate, up, kind="silu")
+
+
+def geglu(gate, up=None, approximate="none"):
+    return gated_activation(gate, up, kind=_GELUS[approximate])
+
+
+# ---- What all norms share ----
+
+
+def _standardize(x, axes, eps, centered=True):
+    """Returns xhat, and the function from its gradient to x's."""
+
+    def mean(a):
+        return a.sum(axes, keepdims=True) / max(1, math.prod(x.shape[axis] for axis in axes))
+
+    if centered:
+        x = x - mean(x)
+        x = x - mean(x)  # What the first subtraction's rounding left.
+    rstd = 1 / np.sqrt(mean(x * x) + eps)
+    xhat = x * rstd
+    return xhat, lambda g: rstd * (g - centered * mean(g) - xhat * mean(g * xhat))
+
+
+def _affine(xhat, to_input, weight, bias, axes, activation=None):
+    """activation(xhat * weight + bias), with parameters that are broadcast along `axes`."""
+    scale = 1 if weight is None else np.expand_dims(weight, axes)
+    output = xhat * scale + (0 if bias is None else np.expand_dims(bias, axes))
+    output, slope = (output, 1) if activation is None else ACTIVATIONS[activation](output)
+
+    def backward(grad):
+        grad = grad * slope
+        return {
+            "input": to_input(grad * scale),
+            "weight": (grad * xhat).sum(axes),
+            "bias": grad.sum(axes),
+        }
+
+    return {"output": output}, backward
+
+
+# ---- Row norms ----
+
+
+def _row_norm(input, normalized_shape, weight, bias, eps, weight_offset, centered):
+    axes = tuple(range(input.ndim))
+    split = input.ndim - len(normalized_shape)
+    xhat, to_input = _standardize(input, axes[split:], eps, centered)
+    scale = None if weight is None else weight + weight_offset
+    return _affine(xhat, to_input, scale, bias, axes[:split])
+
+
+def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5, *, weight_offset=0.0):
+    return _row_norm(input, normalized_shape, weight, bias, eps, weight_offset, centered=True)
+
+
+def rms_norm(input, normalized_shape, weight=None, *, eps, weight_offset=0.0):
+    return _row_norm(input, normalized_shape, weight, None, eps, weight_offset, centered=False)
+
+
+def _add_norm(norm, input, residual, summed_dtype, options):
+    summed = round_to(input + residual, summed_dtype)
+    outputs, norm_backward = norm(summed, **options)
+
+    def backward(grad, grad_summed):
+        grads = norm_backward(grad)
+        total = grads["input"] + grad_summed
+        return grads | {"input": total, "residual": total}
+
+    return outputs | {"summed": summed}, backward
+
+
+def add_layer_norm(input, residual, *, summed_dtype, **options):
+    return _add_norm(layer_norm, input, residual, summed_dtype, options)
+
+
+def add_rms_norm(input, residual, *, summed_dtype, **options):
+    return _add_norm(rms_norm, input, residual, summed_dtype, options)
+
+
+# ---- Channel norms ----
+
+
+def _all_but(x, dim):
+    return tuple(axis for axis in range(x.ndim) if axis != dim)
+
+
+def group_norm(input, num_groups, weight=None, bias=None, eps=1e-5, *, activation=None):
+    grouped = (len(input), num_groups, math.prod(input.shape[1:]) // num_groups)
+    xhat, to_grouped = _standardize(input.reshape(grouped), (2,), eps)
+
+    def to_input(grad):
+        return to_grouped(grad.reshape(grouped)).reshape(input.shape)
+
+    axes = _all_but(input, 1)
+    return _affine(xhat.reshape(input.shape), to_input, weight, bias, axes, activation)
+
+
+def _tracked_norm(input, over, mean, variance, weight, bias, training, momentum, eps, activation):
+    """Normalises over the axes `over` in training, and by the running statistics otherwise."""
+    axes = _all_but(input, 1)
+    if training:
+        xhat, to_input = _standardize(input, over, eps)
+    else:
+        rstd = 1 / np.sqrt(np.expand_dims(variance, axes) + eps)
+        xhat, to_input = (input - np.expand_dims(mean, axes)) * rstd, lambda grad: grad * rstd
+    outputs, backward = _affine(xhat, to_input, weight, bias, axes, activation)
+
+    if mean is not None:
+        if training and input.size:
+            seen_mean = input.mean(over, keepdims=True).mean(axes)
+            seen_variance = input.var(over, ddof=1, keepdims=True).mean(axes)
+            mean = (1 - momentum) * mean + momentum * seen_mean
+            variance = (1 - momentum) * variance + momentum * seen_variance
+        outputs |= {"running_mean": mean, "running_var": variance}
+    return outputs, backward
+
+
+def batch_norm(
+    input,
+    running_mean,
+    running_var,
+    weight=None,
+    bias=None,
+    training=False,
+    momentum=0.1,
+    eps=1e-5,
+    *,
+    activation=None,
+):
+    rest = (running_mean, running_var, weight, bias, training, momentum, eps, activation)
+    return _tracked_norm(input, _all_but(input, 1), *rest)
+
+
+def instance_norm(
+    input,
+    running_mean=None,
+    running_var=None,
+    weight=None,
+    bias=None,
+    use_input_stats=True,
+    momentum=0.1,
+    eps=1e-5,
+    *,
+    activation=None,
+):
+    rest = (running_mean, running_var, weight, bias, use_input_stats, momentum, eps, activation)
+    return _tracked_norm(input, tuple(range(2, input.ndim)), *rest)
+
+
+def weight_norm(v, g, dim=0):
+    axes = _all_but(v, None if dim in (None, -1) else dim % v.ndim)
+    length = np.sqrt((v * v).sum(axes, keepdims=True))
+    direction, gain = v / length, g.reshape(length.shape)
+
+    def backward(grad):
+        along = (grad * direction).sum(axes, keepdims=True)
+        return {"v": gain / length * (grad - direction * along), "g": along.reshape(g.shape)}
+
+    return {"output": gain * direction}, backward
