@@ -23,6 +23,11 @@ RUNNING = ("running_mean", "running_var")
 SHAPES = {"row": (3, 5, 37), "channel": (3, 6, 5, 7), "weight": (6, 5, 7), "pointwise": (3, 5, 37)}
 
 
+def channels_last(x):
+    """The same values with dimension 1 innermost, at any rank."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 @dataclass(frozen=True)
 class Call:
     """A public function's name, and its arguments by keyword."""
