@@ -1,0 +1,71 @@
+"""Shared by the tests of the model tools."""
+
+import copy
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import warpnorm
+
+
+class KernelCount(TorchDispatchMode):
+    """Counts the ops that reach a kernel, as "warpnorm::_row_norm" or "aten::add"."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func._schema.name] += 1
+        return func(*args, **(kwargs or {}))
+
+    @property
+    def fused(self):
+        return sum(count for name, count in self.counts.items() if name.startswith("warpnorm::"))
+
+
+def fused_calls(function, *args, **kwargs):
+    with KernelCount() as kernels:
+        function(*args, **kwargs)
+    return kernels.fused
+
+
+def randomised(module):
+    """Moves the vectors away from their initial ones and zeros, which hide mistakes."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return module
+
+
+def with_patched_copy(module):
+    twin = copy.deepcopy(randomised(module))
+    return module, twin, warpnorm.patch(twin)
+
+
+def assert_near(got, expected, tolerance=None):
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    tolerance = tolerance or max(1e-5, 2 * torch.finfo(got.dtype).eps)
+    scale = max(1, expected.abs().max().item())
+    assert (got.double() - expected.double()).abs().max() <= tolerance * scale
+
+
+def assert_same_function(original, patched, input):
+    """Outputs, their strides, and in fp32 every gradient."""
+    results = []
+    for module in (original, patched):
+        torch.manual_seed(1)
+        x = input.detach().requires_grad_()
+        output = module(x)
+        wrt = [x, *module.parameters()]
+        cotangent = torch.randn(output.shape).to(output)
+        results.append([output, *torch.autograd.grad(output, wrt, cotangent, allow_unused=True)])
+    expected, got = results
+    assert got[0].stride() == expected[0].stride()
+    assert_near(got[0], expected[0])
+    for have, want in zip(got[1:], expected[1:], strict=True):
+        assert (have is None) == (want is None)
+        if want is not None and got[0].dtype == input.dtype == want.dtype == torch.float32:
+            assert_near(have, want)
