@@ -1,0 +1,146 @@
+"""The hooks behind `watch`."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .._patching.channels import CHANNEL_NORMS
+from .._patching.plans import Norm
+from .._patching.recognise import is_native, obstacle, recognise
+from .report import NonFinite, NormHistory, WatchReport
+
+# Gaussian features stay well below this multiple of the median, even in a single row.
+_OUTLIER_RATIO = 8.0
+_MAX_OUTLIERS = 4
+
+
+class _Frame(NamedTuple):
+    name: str
+    input_was_finite: bool
+
+
+class Watcher:
+    def __init__(self, model: nn.Module) -> None:
+        self.report = WatchReport()
+        self._model = model
+        self._running: list[_Frame] = []
+        self._step = -1
+        self._token = object()  # Marks the autograd nodes that this watcher has hooked.
+        self._handles: list[RemovableHandle] = []
+
+    def attach(self) -> None:
+        for name, module in self._model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            enter = partial(self._enter, name, _is_norm(module, self._model))
+            self._handles += [
+                module.register_forward_pre_hook(enter, with_kwargs=True),
+                module.register_forward_hook(partial(self._leave, name), always_call=True),
+            ]
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+
+    def _enter(self, name: str, is_norm: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
+        recomputing = torch._C._current_graph_task_id() != -1  # As checkpointing does.
+        if module is self._model and not recomputing:
+            self._step += 1
+            self._handles = [each for each in self._handles if each.hooks_dict_ref() is not None]
+        inputs = list(_tensors((args, kwargs)))
+        self._claim_nodes(inputs, self._running[-1].name if self._running else None)
+        # Later arguments are often masks, in which -inf is normal.
+        self._running.append(_Frame(name, _finite(inputs[:1])))
+        if is_norm and inputs and inputs[0].numel():
+            history = self.report.norms.setdefault(name, NormHistory())
+            if not recomputing:
+                fused_add = is_native(module) and len(inputs) == 2
+                _record_input(history, module, inputs[: 2 if fused_add else 1])
+            if inputs[0].requires_grad and torch.is_grad_enabled():
+                self._record_gradient(history, inputs[0])
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if not self._running or self._running[-1].name != name:
+            return  # An earlier pre-hook raised.
+        outputs = list(_tensors(output))
+        self._claim_nodes(outputs, name)
+        if self.report.first_nonfinite is None and not _finite(outputs):
+            # Every earlier output was finite, so blame the innermost module with a finite input.
+            culprits = (frame.name for frame in reversed(self._running) if frame.input_was_finite)
+            self._found(next(culprits, None), "forward")
+        self._running.pop()
+
+    def _record_gradient(self, history: NormHistory, input: Tensor) -> None:
+        def record(grad: Tensor | None) -> None:
+            if input_is_leaf:
+                handle.remove()  # A leaf outlives the step, and would collect a hook in each.
+            if grad is not None:
+                history.grad_norm.append(grad.detach().double().norm().item())
+
+        input_is_leaf = input.is_leaf
+        handle = input.register_hook(record)
+        self._handles.append(handle)
+
+    def _claim_nodes(self, tensors: list[Tensor], owner: str | None) -> None:
+        """Hooks the autograd nodes behind `tensors` that are new, and so were made by `owner`."""
+        nodes = [tensor.grad_fn for tensor in tensors]
+        while nodes and self.report.first_nonfinite is None:
+            node = nodes.pop()
+            if node is None or not node.next_functions or self._token in node.metadata:
+                continue
+            node.metadata[self._token] = True
+            self._handles.append(node.register_hook(partial(self._check_node, owner)))
+            nodes += [source for source, _ in node.next_functions]
+
+    def _check_node(self, owner: str | None, produced: Any, received: Any) -> None:
+        if self.report.first_nonfinite is None and not _finite(produced):
+            self._found(owner if _finite(received) else None, "backward")
+
+    def _found(self, layer: str | None, direction: str) -> None:
+        self.report.first_nonfinite = NonFinite(layer, direction, max(self._step, 0))
+
+
+def _is_norm(module: nn.Module, model: nn.Module) -> bool:
+    if isinstance(module, (nn.LayerNorm, nn.RMSNorm, *CHANNEL_NORMS)):
+        return True
+    if module._modules:
+        return False
+    # A norm that cannot be fused is still worth watching, so its name is enough.
+    if "norm" in type(module).__name__.lower():
+        return True
+    return obstacle(module) is None and isinstance(recognise(module, model), Norm)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.is_floating_point() and value.layout == torch.strided and not value.is_nested:
+            yield value
+    elif isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _finite(value: Any) -> bool:
+    return all(tensor.detach().isfinite().all() for tensor in _tensors(value))
+
+
+def _record_input(history: NormHistory, norm: nn.Module, terms: list[Tensor]) -> None:
+    input = torch.stack([term.detach().double() for term in terms]).sum(0)
+    if isinstance(norm, CHANNEL_NORMS) or _is_channels_first(norm, input):
+        input = input.movedim(1, -1)
+    mean_squares = input.reshape(-1, input.shape[-1]).square().mean(0)
+    ratios = (mean_squares / mean_squares.median()).sqrt().nan_to_num(0, posinf=torch.inf)
+    largest, indices = ratios.topk(min(_MAX_OUTLIERS, len(ratios)))
+    pairs = zip(indices.tolist(), largest.tolist(), strict=True)
+    history.input_rms.append(mean_squares.mean().sqrt().item())
+    history.outliers.append({index: ratio for index, ratio in pairs if ratio >= _OUTLIER_RATIO})
+
+
+def _is_channels_first(norm: nn.Module, input: Tensor) -> bool:
+    shape = getattr(getattr(norm, "weight", None), "shape", None)
+    return shape == input.shape[1:2] and shape != input.shape[-1:]
