@@ -14,6 +14,8 @@ from warpnorm.nn.norms import (
     LayerNorm,
     RMSNorm,
 )
+from warpnorm.nn.recurrent import LayerNormLSTMCell
+from warpnorm.nn.residual import ResidualStack
 from warpnorm.nn.weight_norm import weight_norm
 
 __all__ = [
@@ -28,7 +30,9 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "LayerNorm",
+    "LayerNormLSTMCell",
     "RMSNorm",
+    "ResidualStack",
     "SiLU",
     "SwiGLU",
     "weight_norm",

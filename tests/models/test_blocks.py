@@ -1,0 +1,135 @@
+"""The residual stack and the LSTM cell, against plain PyTorch."""
+
+import pytest
+import torch
+from model_support import KernelCount, assert_near, randomised
+from torch import nn
+from torch.nn import functional as F
+
+from warpnorm.nn import LayerNormLSTMCell, ResidualStack
+
+WIDTH = 12
+placements = pytest.mark.parametrize("placement", ["pre", "post"])
+
+
+def plain_norm(module, x):
+    if isinstance(module, nn.RMSNorm):
+        return F.rms_norm(x, x.shape[-1:], module.weight, module.eps)
+    return F.layer_norm(x, x.shape[-1:], module.weight, module.bias, module.eps)
+
+
+def plain_stack(stack, x):
+    for sublayer, norm in zip(stack.sublayers, stack.norms, strict=False):
+        if stack.placement == "pre":
+            x = x + sublayer(plain_norm(norm, x))
+        else:
+            x = plain_norm(norm, x + sublayer(x))
+    return plain_norm(stack.norms[-1], x) if stack.placement == "pre" else x
+
+
+def assert_same_with_gradients(got, expected, wrt):
+    assert_near(got, expected)
+    cotangent = torch.randn_like(got)
+    gradients = (torch.autograd.grad(output, wrt, cotangent) for output in (got, expected))
+    for have, want in zip(*gradients, strict=True):
+        assert_near(have, want)
+
+
+def make_stack(depth=3, **options):
+    sublayers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(depth)]
+    return randomised(ResidualStack(sublayers, WIDTH, **options))
+
+
+@placements
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_the_stack_matches_plain_pytorch(placement, norm, device):
+    stack = make_stack(placement=placement, norm=norm).to(device)
+    assert isinstance(stack.norms[0], {"layer": nn.LayerNorm, "rms": nn.RMSNorm}[norm])
+    x = torch.randn(2, 5, WIDTH, device=device, requires_grad=True)
+    assert_same_with_gradients(stack(x), plain_stack(stack, x), [x, *stack.parameters()])
+
+
+@placements
+def test_every_residual_add_is_fused(placement):
+    stack, x = make_stack(placement=placement), torch.randn(5, WIDTH)
+    with KernelCount() as kernels:
+        stack(x)
+    assert (kernels.fused, kernels.counts["aten::add"]) == (len(stack.norms), 0)
+
+
+class Nudge(nn.Module):
+    """An update too small for a bf16 stream to hold."""
+
+    def forward(self, x):
+        self.dtype = x.dtype
+        return torch.linspace(-1e-3, 1e-3, WIDTH).to(x).expand_as(x)
+
+
+@placements
+def test_an_fp32_stream_keeps_updates_that_bf16_loses(placement):
+    x, nudge = torch.randn(8, WIDTH).bfloat16(), Nudge()
+
+    def error(fp32_residual):
+        stack = ResidualStack(
+            [nudge] * 200, WIDTH, placement=placement, fp32_residual=fp32_residual
+        )
+        expected = plain_stack(stack, x.float())
+        got = stack.bfloat16()(x)
+        assert got.dtype == nudge.dtype == torch.bfloat16
+        return (got - expected).abs().max()
+
+    assert error(True) < 2**-6 < 2**-4 < error(False)
+
+
+@placements
+def test_the_stream_stays_fp32_under_autocast(placement):
+    stack, x = make_stack(placement=placement), torch.randn(5, WIDTH)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(stack(x), plain_stack(stack, x), 2**-6)
+
+
+def test_keyword_arguments_reach_the_sublayers_that_name_them():
+    class Masked(nn.Module):
+        def forward(self, x, mask):
+            return x * mask
+
+    stack, x = ResidualStack([Masked(), nn.Identity()], WIDTH), torch.randn(5, WIDTH)
+    expected = plain_stack(ResidualStack([nn.Identity()], WIDTH), x)
+    assert_near(stack(x, mask=0.0), expected)
+    with pytest.raises(TypeError, match="'maks'"):
+        stack(x, maks=0.0)
+
+
+@pytest.mark.parametrize("options", [{"placement": "middle"}, {"norm": "batch"}])
+def test_an_unknown_option_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options.values()))):
+        make_stack(**options)
+
+
+def test_the_stack_compiles_whole():
+    stack, x = make_stack(), torch.randn(5, WIDTH)
+    assert_near(torch.compile(stack, backend="eager", fullgraph=True)(x), stack(x))
+
+
+def plain_cell(cell, x, h, c):
+    gates = plain_norm(cell.input_norm, x @ cell.input_proj.weight.T)
+    gates = gates + plain_norm(cell.hidden_norm, h @ cell.hidden_proj.weight.T)
+    i, f, g, o = gates.split(WIDTH, -1)
+    c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
+    return torch.sigmoid(o) * torch.tanh(plain_norm(cell.cell_norm, c)), c
+
+
+@pytest.mark.parametrize("batch", [(3,), ()])
+def test_the_lstm_cell_matches_plain_pytorch_over_a_sequence(batch, device):
+    cell = randomised(LayerNormLSTMCell(5, WIDTH, device=device))
+    sequence = torch.randn(4, *batch, 5, device=device, requires_grad=True)
+    got, expected = None, (torch.zeros(*batch, WIDTH, device=device),) * 2
+    for x in sequence:
+        got, expected = cell(x, got), plain_cell(cell, x, *expected)
+    wrt = [sequence, *cell.parameters()]
+    assert_same_with_gradients(torch.stack(got), torch.stack(expected), wrt)
+
+
+def test_the_lstm_cell_refuses_a_state_of_another_batch():
+    with pytest.raises(RuntimeError, match=rf"\(3, {WIDTH}\), but got \(1, {WIDTH}\)"):
+        LayerNormLSTMCell(5, WIDTH)(torch.randn(3, 5), (torch.zeros(1, WIDTH),) * 2)
