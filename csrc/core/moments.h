@@ -23,8 +23,10 @@ struct Moments {
     return {mean, mean_square - mean * mean + (mean_square - mean_square)};
   }
 
-  // Whether to repeat the pass about pivot + correction. False for NaN.
-  WARPNORM_INLINE bool cancelled() const { return correction * correction > 4 * variance; }
+  // Whether to repeat the pass about pivot + correction: false for NaN, and a mask for vectors.
+  WARPNORM_INLINE auto cancelled() const {
+    return correction != 0 && correction * correction >= 4 * variance;
+  }
 };
 
 // Count, mean and sum of squared deviations of a set of values. Sets merge without cancellation.

@@ -1,0 +1,86 @@
+// Conversions between a vector of floats and the half types. Narrowing rounds to nearest even.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace warpnorm::cpu::WARPNORM_ISA {
+
+using Shorts = Vec<uint16_t, kVectorBytes / 2>;
+
+WARPNORM_INLINE Words zero_extend(Shorts v) {
+#if defined(__AVX512F__)
+  return bit_cast<Words>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(v)));
+#elif defined(__AVX2__)
+  return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(v)));
+#else
+  return __builtin_convertvector(v, Words);
+#endif
+}
+
+// Every lane must already fit in 16 bits.
+WARPNORM_INLINE Shorts truncate(Words v) {
+#if defined(__AVX512F__)
+  return bit_cast<Shorts>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(v)));
+#elif defined(__AVX2__)
+  const auto words = bit_cast<__m256i>(v);
+  return bit_cast<Shorts>(
+      _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#else
+  return __builtin_convertvector(v, Shorts);
+#endif
+}
+
+struct BFloat16 {
+  uint16_t bits;
+
+  static WARPNORM_INLINE Floats widen(Shorts v) { return bit_cast<Floats>(zero_extend(v) << 16); }
+
+  static WARPNORM_INLINE Shorts narrow(Floats v) {
+#ifdef __AVX512BF16__
+    return bit_cast<Shorts>(_mm512_cvtneps_pbh(v));
+#else
+    const auto word = bit_cast<Words>(v);
+    const Words rounded = word + 0x7fff + (word >> 16 & 1);
+    return truncate((v == v ? rounded : ~Words{}) >> 16);  // Rounding could carry a NaN away.
+#endif
+  }
+};
+
+struct Float16 {
+  uint16_t bits;
+
+  static WARPNORM_INLINE Floats widen(Shorts v) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(bit_cast<__m256i>(v));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(bit_cast<__m128i>(v));
+#else
+    const Words word = zero_extend(v), shifted = (word & 0x7fff) << 13;
+    const auto normal = shifted + (112U << 23);
+    const auto subnormal = bit_cast<Words>(bit_cast<Floats>(normal + (1U << 23)) - 0x1p-14F);
+    const Words magnitude = shifted >= (31U << 23) ? shifted | (255U << 23)
+                            : shifted < (1U << 23) ? subnormal
+                                                   : normal;
+    return bit_cast<Floats>(magnitude | (word & 0x8000) << 16);
+#endif
+  }
+
+  static WARPNORM_INLINE Shorts narrow(Floats v) {
+#if defined(__AVX512F__)
+    return bit_cast<Shorts>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+    return bit_cast<Shorts>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#else
+    const Floats size = Math<float>::abs(v);
+    const auto word = bit_cast<Words>(size);
+    const Words normal = (word - (112U << 23) + 0xfff + (word >> 13 & 1)) >> 13;
+    // Adding 0.5 rounds to multiples of 2^-24, the subnormal spacing.
+    const Words subnormal = bit_cast<Words>(size + 0.5F) - bit_cast<uint32_t>(0.5F);
+    const Words beyond = size == size ? Words{} + 0x7c00 : Words{} + 0x7e00;
+    const Words magnitude = size < 0x1p-14F ? subnormal : size < 0x1p16F ? normal : beyond;
+    return truncate(magnitude | (bit_cast<Words>(v) >> 16 & 0x8000));
+#endif
+  }
+};
+
+}  // namespace warpnorm::cpu::WARPNORM_ISA

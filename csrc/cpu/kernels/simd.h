@@ -1,0 +1,146 @@
+// Vector arithmetic: the math policy of core/activations.h, on the compiler's vector types.
+//
+// This folder is compiled once per instruction set, each time in the namespace WARPNORM_ISA, and
+// without floating-point contraction. So a value is computed the same way wherever it lies: in a
+// loop's body or its tail, in any batch, on any thread.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "core/operands.h"
+
+namespace warpnorm::cpu::WARPNORM_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T, int Bytes>
+struct VectorOf {
+  using Type [[gnu::vector_size(Bytes)]] = T;
+};
+template <typename T, int Bytes = kVectorBytes>
+using Vec = typename VectorOf<T, Bytes>::Type;
+
+template <typename Acc>
+inline constexpr int64_t kLanes = kVectorBytes / sizeof(Acc);
+
+using Floats = Vec<float>;
+using Doubles = Vec<double>;
+using Words = Vec<uint32_t>;
+
+template <typename To, typename From>
+WARPNORM_INLINE To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <typename Acc>
+WARPNORM_INLINE Vec<Acc> splat(Acc value) {
+  return value - Vec<Acc>{};
+}
+
+// a * b + c, rounded once where the instruction set can.
+template <typename V>
+WARPNORM_INLINE V fma(V a, V b, V c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The sum of all lanes, by repeated halving.
+template <typename Acc, int Bytes = kVectorBytes>
+WARPNORM_INLINE Acc sum_lanes(Vec<Acc, Bytes> v) {
+  if constexpr (Bytes == 2 * sizeof(Acc)) {
+    return v[0] + v[1];
+  } else {
+    struct Halves {
+      Vec<Acc, Bytes / 2> low, high;
+    };
+    const auto halves = bit_cast<Halves>(v);
+    return sum_lanes<Acc, Bytes / 2>(halves.low + halves.high);
+  }
+}
+
+template <typename Acc>
+struct Math {
+  using Scalar = Acc;
+  using Value = Vec<Acc>;
+
+  static WARPNORM_INLINE Value splat(double value) { return WARPNORM_ISA::splat(Acc(value)); }
+  static WARPNORM_INLINE Value fma(Value a, Value b, Value c) { return WARPNORM_ISA::fma(a, b, c); }
+  static WARPNORM_INLINE Value reciprocal(Value x) { return 1 / x; }
+
+  static WARPNORM_INLINE Value abs(Value x) {
+    return bit_cast<Value>(bit_cast<Words>(x) & ~bit_cast<Words>(splat(-0.0)));
+  }
+
+  // The x86 instructions return their second operand if either is NaN.
+  static WARPNORM_INLINE Value at_least(Value x, Value bound) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(bound, x);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(bound, x);
+#else
+    return bound > x ? bound : x;
+#endif
+  }
+  static WARPNORM_INLINE Value at_most(Value x, Value bound) {
+#if defined(__AVX512F__)
+    return _mm512_min_ps(bound, x);
+#elif defined(__AVX2__)
+    return _mm256_min_ps(bound, x);
+#else
+    return bound < x ? bound : x;
+#endif
+  }
+
+  // 2^floor(x) times a polynomial in the fraction.
+  static WARPNORM_INLINE Value exp2(Value x) {
+    if constexpr (std::is_same_v<Acc, double>) {
+      return Value{__builtin_exp2(x[0]), __builtin_exp2(x[1])};
+    } else {
+#ifdef __AVX512F__
+      const Value fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+      return _mm512_scalef_ps(exp2_of_fraction(fraction), x);
+#else
+      // Adding `shifter` leaves the biased exponent in the low bits. The clamps land on the
+      // exponents of zero and infinity.
+      const Value shifter = splat(0x1.8p23 + 127);
+      x = at_most(at_least(x, splat(-126.75)), splat(128.25));
+      const Value shifted = x - splat(0.5) + shifter;
+      return exp2_of_fraction(x - (shifted - shifter)) *
+             bit_cast<Value>(bit_cast<Words>(shifted) << 23);
+#endif
+    }
+  }
+
+  static WARPNORM_INLINE Value erfc(Value x) {
+    return Value{__builtin_erfc(x[0]), __builtin_erfc(x[1])};
+  }
+
+ private:
+  // A minimax fit on [0, 1], relative error 8e-8.
+  static WARPNORM_INLINE Value exp2_of_fraction(Value f) {
+    Value fit = fma(f, splat(0.00186713971), splat(0.0090170099));
+    fit = fma(fit, f, splat(0.0557999277));
+    fit = fma(fit, f, splat(0.240164446));
+    fit = fma(fit, f, splat(0.693151312));
+    return fma(fit, f, splat(1));
+  }
+};
+
+}  // namespace warpnorm::cpu::WARPNORM_ISA
