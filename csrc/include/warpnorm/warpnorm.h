@@ -1,0 +1,85 @@
+// warpnorm's ops on at::Tensor, with autograd. Each takes the arguments and defaults of the Python
+// function of the same name, and calls the dispatcher's warpnorm::<name>.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#define WARPNORM_API __attribute__((visibility("default")))
+
+namespace warpnorm {
+
+// ---- Norms over the last dimensions ----
+
+WARPNORM_API at::Tensor layer_norm(const at::Tensor& input, at::IntArrayRef normalized_shape,
+                                   const std::optional<at::Tensor>& weight = {},
+                                   const std::optional<at::Tensor>& bias = {}, double eps = 1e-5,
+                                   double weight_offset = 0,
+                                   std::optional<at::ScalarType> out_dtype = {});
+
+WARPNORM_API at::Tensor rms_norm(const at::Tensor& input, at::IntArrayRef normalized_shape,
+                                 const std::optional<at::Tensor>& weight = {},
+                                 std::optional<double> eps = {}, double weight_offset = 0,
+                                 bool round_before_scale = false,
+                                 std::optional<at::ScalarType> out_dtype = {});
+
+// These return (normed, summed), where summed = input + residual in residual's dtype.
+WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_layer_norm(
+    const at::Tensor& input, const at::Tensor& residual, at::IntArrayRef normalized_shape,
+    const std::optional<at::Tensor>& weight = {}, const std::optional<at::Tensor>& bias = {},
+    double eps = 1e-5, double weight_offset = 0, std::optional<at::ScalarType> out_dtype = {});
+
+WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_rms_norm(
+    const at::Tensor& input, const at::Tensor& residual, at::IntArrayRef normalized_shape,
+    const std::optional<at::Tensor>& weight = {}, std::optional<double> eps = {},
+    double weight_offset = 0, bool round_before_scale = false,
+    std::optional<at::ScalarType> out_dtype = {});
+
+// ---- Norms with a parameter per channel. `activation` is "relu", "gelu" or "silu". ----
+
+WARPNORM_API at::Tensor group_norm(const at::Tensor& input, int64_t num_groups,
+                                   const std::optional<at::Tensor>& weight = {},
+                                   const std::optional<at::Tensor>& bias = {}, double eps = 1e-5,
+                                   std::optional<std::string_view> activation = {});
+
+WARPNORM_API at::Tensor batch_norm(const at::Tensor& input,
+                                   const std::optional<at::Tensor>& running_mean,
+                                   const std::optional<at::Tensor>& running_var,
+                                   const std::optional<at::Tensor>& weight = {},
+                                   const std::optional<at::Tensor>& bias = {},
+                                   bool training = false, double momentum = 0.1, double eps = 1e-5,
+                                   std::optional<std::string_view> activation = {});
+
+WARPNORM_API at::Tensor instance_norm(
+    const at::Tensor& input, const std::optional<at::Tensor>& running_mean = {},
+    const std::optional<at::Tensor>& running_var = {}, const std::optional<at::Tensor>& weight = {},
+    const std::optional<at::Tensor>& bias = {}, bool use_input_stats = true, double momentum = 0.1,
+    double eps = 1e-5, std::optional<std::string_view> activation = {});
+
+// g * v / |v|, the length taken over all dimensions but `dim`; over all if it is absent or -1.
+WARPNORM_API at::Tensor weight_norm(const at::Tensor& v, const at::Tensor& g,
+                                    std::optional<int64_t> dim = 0);
+
+// ---- Activations. `kind` is "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu". ----
+
+WARPNORM_API at::Tensor relu(const at::Tensor& input);
+WARPNORM_API at::Tensor gelu(const at::Tensor& input, std::string_view approximate = "none");
+WARPNORM_API at::Tensor silu(const at::Tensor& input);
+
+// kind(input + bias)
+WARPNORM_API at::Tensor activation(const at::Tensor& input, std::string_view kind,
+                                   const std::optional<at::Tensor>& bias = {});
+
+// kind(gate) * up. Without `up`, `gate` holds both halves along its last dimension, gate first.
+WARPNORM_API at::Tensor gated_activation(const at::Tensor& gate,
+                                         const std::optional<at::Tensor>& up,
+                                         std::string_view kind);
+WARPNORM_API at::Tensor swiglu(const at::Tensor& gate, const std::optional<at::Tensor>& up = {});
+WARPNORM_API at::Tensor geglu(const at::Tensor& gate, const std::optional<at::Tensor>& up = {},
+                              std::string_view approximate = "none");
+
+}  // namespace warpnorm
