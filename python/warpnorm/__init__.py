@@ -1,0 +1,45 @@
+"""Fast, accurate normalisation layers and activations for PyTorch, on CUDA and CPU."""
+
+from warpnorm import nn
+from warpnorm._paths import cmake_prefix_path, get_include, get_library_dir
+from warpnorm.functional import (
+    activation,
+    add_layer_norm,
+    add_rms_norm,
+    batch_norm,
+    gated_activation,
+    geglu,
+    gelu,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    relu,
+    rms_norm,
+    silu,
+    swiglu,
+    weight_norm,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "activation",
+    "add_layer_norm",
+    "add_rms_norm",
+    "batch_norm",
+    "cmake_prefix_path",
+    "gated_activation",
+    "geglu",
+    "gelu",
+    "get_include",
+    "get_library_dir",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "nn",
+    "relu",
+    "rms_norm",
+    "silu",
+    "swiglu",
+    "weight_norm",
+]
