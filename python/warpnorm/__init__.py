@@ -1,7 +1,10 @@
 """Fast, accurate normalisation layers and activations for PyTorch, on CUDA and CPU."""
 
 from warpnorm import nn
+from warpnorm._folding import fold_norm
+from warpnorm._patching import patch, unpatch
 from warpnorm._paths import cmake_prefix_path, get_include, get_library_dir
+from warpnorm._watching import watch
 from warpnorm.functional import (
     activation,
     add_layer_norm,
@@ -28,6 +31,7 @@ __all__ = [
     "add_rms_norm",
     "batch_norm",
     "cmake_prefix_path",
+    "fold_norm",
     "gated_activation",
     "geglu",
     "gelu",
@@ -37,9 +41,12 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "nn",
+    "patch",
     "relu",
     "rms_norm",
     "silu",
     "swiglu",
+    "unpatch",
+    "watch",
     "weight_norm",
 ]

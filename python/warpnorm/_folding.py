@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ._patching.facts import is_plain
-from ._patching.forward import original_class
-from ._patching.plans import Norm
-from ._patching.recognise import is_native, obstacle, recognise
+from warpnorm._patching.facts import is_plain
+from warpnorm._patching.forward import original_class
+from warpnorm._patching.plans import Norm
+from warpnorm._patching.recognise import is_native, obstacle, recognise
 
 _CONV1D_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
 

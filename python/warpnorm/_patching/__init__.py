@@ -10,12 +10,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from .channels import CHANNEL_NORMS, calls_functional
-from .forward import activation_kind, original_class
-from .plans import Activation, Gated, Norm
-from .recognise import is_native, obstacle, recognise, typical_situation
-from .report import PatchReport
-from .subclass import is_patched, patched_class, restore_class
+from warpnorm._patching.channels import CHANNEL_NORMS, calls_functional
+from warpnorm._patching.forward import activation_kind, original_class
+from warpnorm._patching.plans import Activation, Gated, Norm
+from warpnorm._patching.recognise import is_native, obstacle, recognise, typical_situation
+from warpnorm._patching.report import PatchReport
+from warpnorm._patching.subclass import is_patched, patched_class, restore_class
 
 _Exclusion = str | type[nn.Module] | nn.Module
 

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
-from .. import functional
-from .facts import is_plain
+from warpnorm import functional
+from warpnorm._patching.facts import is_plain
 
 CHANNEL_NORMS = (nn.GroupNorm, _NormBase)
 

@@ -5,10 +5,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules import module as torch_module
 
-from .. import functional
-from .facts import Situation, is_plain, situation_of
-from .plans import Activation, Gated, Norm, run_activation, run_norm
-from .probe import verdict_on
+from warpnorm import functional
+from warpnorm._patching.facts import Situation, is_plain, situation_of
+from warpnorm._patching.plans import Activation, Gated, Norm, run_activation, run_norm
+from warpnorm._patching.probe import verdict_on
 
 _FUNCTIONS = {
     "relu": F.relu,

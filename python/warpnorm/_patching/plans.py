@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import functional
-from .facts import inverse, is_plain
+from warpnorm import functional
+from warpnorm._patching.facts import inverse, is_plain
 
 
 class Norm(NamedTuple):

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .facts import Facts, Situation, fact_about
-from .plans import Activation, Gated, Norm
-from .probe_gated import probe_gated
-from .probe_leaf import probe_leaf
-from .stand_in import MissingFact, Refusal
+from warpnorm._patching.facts import Facts, Situation, fact_about
+from warpnorm._patching.plans import Activation, Gated, Norm
+from warpnorm._patching.probe_gated import probe_gated
+from warpnorm._patching.probe_leaf import probe_leaf
+from warpnorm._patching.stand_in import MissingFact, Refusal
 
 # A plan, or the reason that there is none.
 Verdict = Norm | Activation | Gated | str

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .facts import Facts, Situation
-from .plans import Gated
-from .stand_in import Call, Recorder, Refusal, stand_in
+from warpnorm._patching.facts import Facts, Situation
+from warpnorm._patching.plans import Gated
+from warpnorm._patching.stand_in import Call, Recorder, Refusal, stand_in
 
 _ALLOWED = {"mul", "chunk", "silu", "gelu", "relu"}
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .facts import Facts, Situation, inverse, memory_order
-from .plans import Activation, Norm, run_activation, run_norm
-from .stand_in import Call, Recorder, Refusal, look_up, stand_in
+from warpnorm._patching.facts import Facts, Situation, inverse, memory_order
+from warpnorm._patching.plans import Activation, Norm, run_activation, run_norm
+from warpnorm._patching.stand_in import Call, Recorder, Refusal, look_up, stand_in
 
 # None of these branches on values, depends on sizes, draws random numbers or cuts the gradient.
 # So agreement at every scale carries over to other inputs, and to the gradients.

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from .facts import Situation
-from .forward import original_class
-from .probe import Verdict, verdict_on
+from warpnorm._patching.facts import Situation
+from warpnorm._patching.forward import original_class
+from warpnorm._patching.probe import Verdict, verdict_on
 
 
 def is_native(module: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .._table import format_table
+from warpnorm._table import format_table
 
 
 @dataclass(frozen=True, repr=False)

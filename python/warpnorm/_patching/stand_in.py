@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .facts import Fact, Facts
+from warpnorm._patching.facts import Fact, Facts
 
 
 # These two pass through a forward's own `except Exception`.

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from .channels import CHANNEL_NORMS, RedirectChannelNorms
-from .forward import fused_forward
+from warpnorm._patching.channels import CHANNEL_NORMS, RedirectChannelNorms
+from warpnorm._patching.forward import fused_forward
 
 
 @cache

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from .hooks import Watcher
-from .report import WatchReport
+from warpnorm._watching.hooks import Watcher
+from warpnorm._watching.report import WatchReport
 
 
 @contextmanager

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._patching.channels import CHANNEL_NORMS
-from .._patching.plans import Norm
-from .._patching.recognise import is_native, obstacle, recognise
-from .report import NonFinite, NormHistory, WatchReport
+from warpnorm._patching.channels import CHANNEL_NORMS
+from warpnorm._patching.plans import Norm
+from warpnorm._patching.recognise import is_native, obstacle, recognise
+from warpnorm._watching.report import NonFinite, NormHistory, WatchReport
 
 # Gaussian features stay well below this multiple of the median, even in a single row.
 _OUTLIER_RATIO = 8.0

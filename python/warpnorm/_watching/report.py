@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .._table import format_table
+from warpnorm._table import format_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
