@@ -86,7 +86,7 @@ WARPNORM_DEVICE void write_gradient(const ChannelBackward& args, int64_t offset,
 
 // A team to a slice of one channel.
 template <typename F, typename Acc = typename F::Acc>
-__global__ void __launch_bounds__(kPlanarThreads)
+__global__ void __launch_bounds__(kPlanarThreads, kBackwardThreads / kPlanarThreads)
     planar_backward_kernel(int64_t first_block, ChannelBackward args, ChannelPlan plan, Phase phase,
                            Pair<Acc>* partials, Pair<Acc>* means) {
   const int64_t block = first_block + blockIdx.x;
@@ -163,6 +163,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
 
   slice.for_each_partial(args, plan, [&](int channel, int64_t index) {
     Pair<Acc> total{};
+#pragma unroll 2
     for (unsigned y = 0; y < blockDim.y; ++y) {
       unrolled<2>([&](int i) { total[i] += Stage<F>::get(i, y, channel); });
     }

@@ -113,9 +113,11 @@ __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads
     const auto mean = [&](int y) { return (staged(kPivot, y) - pivot) + staged(kMean, y); };
 
     Acc correction = 0;
+#pragma unroll 2
     for (int y = 0; y < lanes; ++y) correction = fma(count(y), mean(y), correction);
     correction /= slice.length;
     Acc total = 0;
+#pragma unroll 2
     for (int y = 0; y < lanes; ++y) {
       const Acc delta = mean(y) - correction;
       total += fma(count(y) * delta, delta, staged(kSquares, y));

@@ -25,6 +25,7 @@ class ColumnSums {
   }
 
   WARPNORM_DEVICE void clear() {
+#pragma unroll 1
     for (int slot = 0; slot < slots_; ++slot) own_[slot * threads()] = Chunk{};
   }
 
@@ -45,6 +46,7 @@ class ColumnSums {
     const Chunk* first_team = own_ - threadIdx.y * blockDim.x;
     for (int slot = threadIdx.y; slot < slots_ && tile.has(slot / kChunks); slot += blockDim.y) {
       Chunk total{};
+#pragma unroll 2
       for (unsigned team = 0; team < blockDim.y; ++team) {
         const Chunk sums = first_team[slot * threads() + team * blockDim.x];
         unrolled<kChunkSize>([&](int i) { total[i] += sums[i]; });

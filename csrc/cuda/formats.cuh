@@ -3,6 +3,7 @@
 //   Raw, Values       a pack as it is stored, and as kSize values of Acc
 //   read, write       between memory and Raw
 //   widen, narrow     between Raw and Values
+//   settle            a Raw that widens as DType::Float32 whatever its type was, with no branch
 //   parameter         Values from a weight or bias, whose type may differ from the data's.
 // Reading and widening are apart so that a thread can issue many loads before it waits for one.
 #pragma once
@@ -136,6 +137,7 @@ struct Halves {
     Stored::narrow(values.elements, raw);
     return raw;
   }
+  static WARPNORM_DEVICE Raw settle(const Raw& raw, DType) { return raw; }
   static WARPNORM_DEVICE Values parameter(Array array, int64_t index) {
     if (array.dtype != DType::Float32) return widen(read(array, index), array.dtype);
     using Wide = Storage<float, 4, Aligned>;
@@ -187,6 +189,9 @@ struct Floats {
     visit(dtype, [&](auto stored) { stored.narrow(values.elements, raw); });
     return raw;
   }
+  static WARPNORM_DEVICE Raw settle(const Raw& raw, DType dtype) {
+    return narrow(widen(raw, dtype), DType::Float32);
+  }
   static WARPNORM_DEVICE Values parameter(Array array, int64_t index) {
     return widen(read(array, index), array.dtype);
   }
@@ -219,6 +224,7 @@ struct Doubles {
   }
   static WARPNORM_DEVICE Values widen(const Raw& raw, DType) { return raw; }
   static WARPNORM_DEVICE Raw narrow(const Values& values, DType) { return values; }
+  static WARPNORM_DEVICE Raw settle(const Raw& raw, DType) { return raw; }
   static WARPNORM_DEVICE Values parameter(Array array, int64_t index) { return read(array, index); }
 };
 

@@ -32,9 +32,10 @@ __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads
   if (row >= args.rows) return;
 
   const PointwiseTile<F> tile(plan, block.tile, args.width);
+  const Array input_row = row_of(args.input, row), up_row = row_of(args.up, row);
   typename PointwiseTile<F>::Raws inputs{}, ups{};
-  tile.read(row_of(args.input, row), inputs);
-  if constexpr (Gated) tile.read(row_of(args.up, row), ups);
+  tile.read(input_row, inputs);
+  if constexpr (Gated) tile.read(up_row, ups);
 
   const Array output = row_of(args.output, row);
   tile.for_each([&](int pack) {
@@ -60,9 +61,10 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
 
   for (int64_t row = block.row_block * blockDim.y + threadIdx.y; row < args.rows;
        row += plan.row_blocks * blockDim.y) {
+    const Array input_row = row_of(args.input, row), grad_row = row_of(args.grad_output, row);
     typename PointwiseTile<F>::Raws inputs{}, grads{};
-    tile.read(row_of(args.input, row), inputs);
-    tile.read(row_of(args.grad_output, row), grads);
+    tile.read(input_row, inputs);
+    tile.read(grad_row, grads);
 
     const Array grad_input = row_of(args.grad_input, row);
     tile.for_each([&](int pack) {
@@ -85,10 +87,12 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
   if (row >= args.rows) return;
 
   const PointwiseTile<F> tile(plan, block.tile, args.width);
+  const Array gate_row = row_of(args.input, row), up_row = row_of(args.up, row);
+  const Array grad_row = row_of(args.grad_output, row);
   typename PointwiseTile<F>::Raws gates{}, ups{}, grads{};
-  tile.read(row_of(args.input, row), gates);
-  tile.read(row_of(args.up, row), ups);
-  tile.read(row_of(args.grad_output, row), grads);
+  tile.read(gate_row, gates);
+  tile.read(up_row, ups);
+  tile.read(grad_row, grads);
 
   const Array grad_gate = row_of(args.grad_input, row), grad_up = row_of(args.grad_up, row);
   tile.for_each([&](int pack) {

@@ -25,9 +25,10 @@ using RowMeans = Pack<Acc, 2>;
 template <typename F, typename Acc, typename Visit>
 WARPNORM_DEVICE Acc read_tile(const RowBackward& args, int64_t row, const BackwardTile<F>& tile,
                               RowMeans<Acc>& sums, Visit&& visit) {
+  const Array input = row_of(args.input, row), grad_output = row_of(args.grad_output, row);
   typename BackwardTile<F>::Raws inputs{}, grads{};
-  tile.read(row_of(args.input, row), inputs);
-  tile.read(row_of(args.grad_output, row), grads);
+  tile.read(input, inputs);
+  tile.read(grad_output, grads);
 
   const Acc* stats = static_cast<const Acc*>(args.stats) + row * row_stats_size(args.centered);
   const Acc rstd = load(stats);
@@ -58,7 +59,7 @@ WARPNORM_DEVICE RowMeans<Acc> team_means(const RowBackward& args, RowMeans<Acc> 
 
 // A block to a row of several tiles.
 template <typename F, typename Acc = typename F::Acc>
-__global__ void __launch_bounds__(kBackwardThreads)
+__global__ void __launch_bounds__(kBackwardThreads, 1)
     row_means_kernel(int64_t first_block, RowBackward args, TilePlan plan, RowMeans<Acc>* means) {
   const int64_t row = first_block + blockIdx.x;
   RowMeans<double> total{};
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kBackwardThreads)
 }
 
 template <typename F, typename Acc = typename F::Acc>
-__global__ void __launch_bounds__(kBackwardThreads)
+__global__ void __launch_bounds__(kBackwardThreads, 1)
     row_backward_kernel(int64_t first_block, RowBackward args, TilePlan plan,
                         RowMeans<Acc>* known_means, Acc* partials) {
   constexpr int kPacks = row_backward_packs(F::kSize);

@@ -11,84 +11,93 @@
 namespace warpnorm::cuda {
 namespace {
 
-// Presents the row that is normalised, tile by tile, as often as asked.
+// The row that is normalised, tile by tile, as often as asked.
 template <typename F, bool Held>
 class RowSource {
  public:
   using RowTile = Tile<F, kTilePacks>;
   using Raws = typename RowTile::Raws;
 
+  // Writes the sum with the residual, if there is one, and keeps on chip as much as fits.
   WARPNORM_DEVICE RowSource(const RowForward& args, const TilePlan& plan, int64_t row)
-      : args_(args), plan_(plan), row_(row), width_(row < args.rows ? args.width : 0) {
-    if constexpr (Held) read_first(RowTile(plan, 0, width_), held_);
+      : plan_(plan), width_(row < args.rows ? args.width : 0) {
+    const Array input = row_of(args.input, row), residual = row_of(args.residual, row);
+    const bool adds = args.residual.data;
+    source_ = adds ? row_of(args.summed, row, args.width) : input;
+
+    const int64_t tiles = Held ? 1 : adds ? plan.tiles : plan.cached_tiles;
+#pragma unroll 1
+    for (int64_t index = 0; index < tiles; ++index) {
+      const RowTile tile(plan, index, width_);
+      Raws raws{};
+      tile.read(input, raws);
+      if (adds) add_residual(tile, input.dtype, residual, raws);
+      settle(raws);
+      if constexpr (Held) {
+        unrolled<kTilePacks>([&](int pack) { held_[pack] = raws[pack]; });
+      } else if (index < plan.cached_tiles) {
+        tile.for_each([&](int pack) { cache(index, pack) = raws[pack]; });
+      }
+    }
   }
 
-  WARPNORM_DEVICE DType dtype() const {
-    return args_.summed.data ? args_.summed.dtype : args_.input.dtype;
-  }
-
-  // Calls visit(tile, raws) for each tile.
+  // Calls visit(tile, raws) for each tile. The packs are settled.
   template <typename Visit>
-  WARPNORM_DEVICE void for_each(Visit&& visit) {
+  WARPNORM_DEVICE void for_each(Visit&& visit) const {
     if constexpr (Held) {
       visit(RowTile(plan_, 0, width_), held_);
     } else {
+#pragma unroll 1
       for (int64_t index = 0; index < plan_.tiles; ++index) {
         const RowTile tile(plan_, index, width_);
-        const bool cached = index < plan_.cached_tiles;
         Raws raws{};
-        if (!seen_) {
-          read_first(tile, raws);
-          if (cached) tile.for_each([&](int pack) { cache(index, pack) = raws[pack]; });
-        } else if (cached) {
+        if (index < plan_.cached_tiles) {
           tile.for_each([&](int pack) { raws[pack] = cache(index, pack); });
         } else {
-          tile.read(args_.summed.data ? summed() : row_of(args_.input, row_), raws);
+          tile.read(source_, raws);
+          settle(raws);
         }
         visit(tile, raws);
       }
-      seen_ = true;
     }
   }
 
  private:
-  // Reads the input and, if there is a residual, adds it and writes the sum.
-  WARPNORM_DEVICE void read_first(const RowTile& tile, Raws& raws) const {
-    tile.read(row_of(args_.input, row_), raws);
-    if (!args_.residual.data) return;
+  WARPNORM_DEVICE void add_residual(const RowTile& tile, DType input_dtype, Array residual,
+                                    Raws& raws) const {
     Raws residuals{};
-    tile.read(row_of(args_.residual, row_), residuals);
+    tile.read(residual, residuals);
     tile.for_each([&](int pack) {
-      auto sum = F::widen(raws[pack], args_.input.dtype);
-      const auto residual = F::widen(residuals[pack], args_.residual.dtype);
-      unrolled<F::kSize>([&](int i) { sum[i] += residual[i]; });
-      raws[pack] = F::narrow(sum, args_.summed.dtype);
-      F::write(summed(), tile.column(pack), raws[pack]);
+      auto sum = F::widen(raws[pack], input_dtype);
+      const auto addend = F::widen(residuals[pack], residual.dtype);
+      unrolled<F::kSize>([&](int i) { sum[i] += addend[i]; });
+      raws[pack] = F::narrow(sum, source_.dtype);
+      F::write(source_, tile.column(pack), raws[pack]);
     });
   }
 
-  WARPNORM_DEVICE Array summed() const { return row_of(args_.summed, row_, args_.width); }
+  WARPNORM_DEVICE void settle(Raws& raws) const {
+    unrolled<kTilePacks>([&](int pack) { raws[pack] = F::settle(raws[pack], source_.dtype); });
+  }
 
-  // A thread reads back only what it wrote, so the cache needs no barrier.
+  // A thread reads back only what it wrote, here and in `summed`, so no barrier is needed.
   WARPNORM_DEVICE typename F::Raw& cache(int tile, int pack) const {
     const int slot = (tile * plan_.packs + pack) * blockDim.x + threadIdx.x;
     return shared_memory<typename F::Raw>(kScratchBytes)[slot];
   }
 
-  const RowForward& args_;
   const TilePlan& plan_;
-  int64_t row_;
   int64_t width_;
+  Array source_;  // The row of `summed`, or else of the input.
   Raws held_{};
-  bool seen_ = false;
 };
 
 template <typename F, bool Centered, bool Held>
-__global__ void __launch_bounds__(kForwardThreads)
+__global__ void __launch_bounds__(kForwardThreads, 1)
     row_forward_kernel(int64_t first_block, RowForward args, TilePlan plan) {
   using Acc = typename F::Acc;
   const int64_t row = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
-  RowSource<F, Held> source(args, plan, row);
+  const RowSource<F, Held> source(args, plan, row);
 
   const auto sums_about = [&](Acc pivot) {
     // Tiles add up in double, so that accuracy does not fall with the width.
@@ -96,7 +105,7 @@ __global__ void __launch_bounds__(kForwardThreads)
     source.for_each([&](const auto& tile, const auto& raws) {
       Sums<Acc> sums;
       tile.for_each([&](int pack) {
-        const auto x = F::widen(raws[pack], source.dtype());
+        const auto x = F::widen(raws[pack], DType::Float32);
         unrolled<F::kSize>([&](int i) { sums.add(x[i] - pivot); });
       });
       total.values += sums.values;
@@ -129,7 +138,7 @@ __global__ void __launch_bounds__(kForwardThreads)
   source.for_each([&](const auto& tile, const auto& raws) {
     tile.for_each([&](int pack) {
       const int64_t column = tile.column(pack);
-      auto y = F::widen(raws[pack], source.dtype());
+      auto y = F::widen(raws[pack], DType::Float32);
       unrolled<F::kSize>([&](int i) { y[i] = moments.center(y[i]) * rstd; });
       if (!Centered && args.round_before_scale) {
         y = F::widen(F::narrow(y, args.types.narrowest), args.types.narrowest);

@@ -6,14 +6,13 @@
 
 namespace warpnorm::cuda {
 
-// One row of an operand, which may be absent.
+// One row of an operand. Find every operand's row before reading any: the divisions in
+// Rows::offset are subroutine calls, ahead of which the compiler waits for all pending loads.
 WARPNORM_DEVICE Array row_of(const Rows& rows, int64_t row) {
-  if (!rows.data) return {};
   return {static_cast<char*>(rows.data) + rows.offset(row) * size_of(rows.dtype), rows.dtype};
 }
 
 WARPNORM_DEVICE Array row_of(const Array& array, int64_t row, int64_t width) {
-  if (!array.data) return {};
   return {static_cast<char*>(array.data) + row * width * size_of(array.dtype), array.dtype};
 }
 
