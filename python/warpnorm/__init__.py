@@ -1,6 +1,7 @@
 """Fast, accurate normalisation layers and activations for PyTorch, on CUDA and CPU."""
 
 from warpnorm import nn
+from warpnorm._after_import import import_after as _import_after
 from warpnorm._folding import fold_norm
 from warpnorm._patching import patch, unpatch
 from warpnorm._paths import cmake_prefix_path, get_include, get_library_dir
@@ -22,6 +23,8 @@ from warpnorm.functional import (
     swiglu,
     weight_norm,
 )
+
+_import_after("warpnorm._dtensor", theirs="torch.distributed.tensor")
 
 __version__ = "0.1.0"
 

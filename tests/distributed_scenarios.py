@@ -1,0 +1,366 @@
+"""What each of two gloo processes does for test_distributed.py.
+
+A scenario runs on both ranks and compares with the same computation on whole tensors.
+"""
+
+import copy
+import json
+import os
+import traceback
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import warpnorm
+
+WORLD = 2
+SCENARIOS = {}
+
+# Odd sizes, so that every sharding is uneven.
+SHAPE = (3, 5, 7)
+WIDTH = SHAPE[-1:]
+BATCH, SEQUENCE, FEATURES = Shard(0), Shard(1), Shard(2)
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def distribute(tensor, mesh, *placements):
+    if placements == (Partial(),):  # terms that differ, so that no rank can do without the sum
+        term = tensor - tensor.cos() if mesh.get_rank() else tensor.cos()
+        return DTensor.from_local(term, mesh, placements)
+    return distribute_tensor(tensor, mesh, placements)
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def compare(mesh, function, *operands, grad=None):
+    """Checks results and gradients on (shape, placement) operands against whole tensors.
+
+    Incoming gradients are placed as `grad`, or as the results. Returns the results, the
+    gradients, and the number of collectives that both passes made.
+    """
+    whole = [torch.randn(shape).requires_grad_() for shape, *_ in operands]
+    expected = as_tuple(function(*whole))
+    grad_outputs = [torch.randn_like(output) for output in expected]
+    expected_grads = torch.autograd.grad(expected, whole, grad_outputs)
+
+    parts = [
+        distribute(tensor.detach(), mesh, *placements).requires_grad_()
+        for tensor, (_, *placements) in zip(whole, operands, strict=True)
+    ]
+    with CommDebugMode() as forward:
+        outputs = as_tuple(function(*parts))
+    incoming = [
+        distribute(tensor, mesh, *([grad] if grad else output.placements))
+        for tensor, output in zip(grad_outputs, outputs, strict=True)
+    ]
+    with CommDebugMode() as backward:
+        grads = torch.autograd.grad(outputs, parts, incoming)
+    for got, want in zip(outputs + grads, expected + expected_grads, strict=True):
+        assert_close(got.full_tensor(), want)
+    return outputs, grads, forward.get_total_counts() + backward.get_total_counts()
+
+
+# Each is (function, number of full-size operands, number of parameters).
+ROW_NORMS = [
+    (lambda x, w, b: warpnorm.layer_norm(x, WIDTH, w, b), 1, 2),
+    (lambda x: warpnorm.layer_norm(x, WIDTH), 1, 0),
+    (lambda x, w: warpnorm.rms_norm(x, WIDTH, w, weight_offset=1.0), 1, 1),
+    (lambda x, r, w, b: warpnorm.add_layer_norm(x, r, WIDTH, w, b), 2, 2),
+    (lambda x, r, w: warpnorm.add_rms_norm(x, r, WIDTH, w), 2, 1),
+    (lambda x, r, w: warpnorm.add_rms_norm(x, r, WIDTH, w)[0], 2, 1),
+]
+ACTIVATIONS = [
+    (warpnorm.relu, 1, 0),
+    (warpnorm.gelu, 1, 0),
+    (lambda x, b: warpnorm.activation(x, "silu", b), 1, 1),
+    (warpnorm.swiglu, 2, 0),
+    (warpnorm.geglu, 2, 0),
+]
+
+
+def operands(tensors, parameters, placement, parameter_placement=None):
+    shared = (WIDTH, parameter_placement or Replicate())
+    return [(SHAPE, placement)] * tensors + [shared] * parameters
+
+
+@scenario
+def batch_and_sequence_shards_need_no_communication(mesh):
+    for function, tensors, parameters in ROW_NORMS + ACTIVATIONS:
+        for placement in (BATCH, SEQUENCE):
+            outputs, grads, collectives = compare(
+                mesh, function, *operands(tensors, parameters, placement)
+            )
+            assert collectives == 0
+            assert all(x.placements == (placement,) for x in outputs + grads[:tensors])
+            assert all(x.placements == (Partial(),) for x in grads[tensors:])
+
+
+@scenario
+def activations_keep_feature_shards(mesh):
+    for function, tensors, parameters in ACTIVATIONS:
+        outputs, grads, collectives = compare(
+            mesh, function, *operands(tensors, parameters, FEATURES, Shard(0))
+        )
+        assert collectives == 0
+        assert outputs[0].placements == (FEATURES,)
+        assert all(x.placements == (Shard(0),) for x in grads[tensors:])
+
+
+@scenario
+def packed_halves_are_gathered_only_when_features_are_sharded(mesh):
+    assert compare(mesh, warpnorm.swiglu, ((3, 5, 8), SEQUENCE))[2] == 0
+    assert compare(mesh, warpnorm.swiglu, ((3, 5, 8), FEATURES))[2] > 0
+
+
+@scenario
+def other_placements_are_redistributed(mesh):
+    for function, tensors, parameters in ROW_NORMS + ACTIVATIONS:
+        for placement in (FEATURES, Partial(), Replicate()):
+            compare(mesh, function, *operands(tensors, parameters, placement))
+        compare(mesh, function, *operands(tensors, parameters, BATCH, Shard(0)))
+        for grad in (SEQUENCE, FEATURES, Partial(), Replicate()):
+            compare(mesh, function, *operands(tensors, parameters, BATCH), grad=grad)
+        if tensors == 2:
+            for first, second in [(BATCH, SEQUENCE), (Partial(), SEQUENCE), (Replicate(), BATCH)]:
+                mixed = [(SHAPE, first), *operands(1, parameters, second)]
+                compare(mesh, function, *mixed)
+
+
+@scenario
+def a_norm_over_several_dimensions_gathers_each_of_them(mesh):
+    def norm(x, weight):
+        return warpnorm.layer_norm(x, SHAPE[1:], weight)
+
+    assert compare(mesh, norm, (SHAPE, BATCH), (SHAPE[1:], Replicate()))[2] == 0
+    compare(mesh, norm, (SHAPE, SEQUENCE), (SHAPE[1:], Shard(1)))
+
+
+@scenario
+def a_rank_may_hold_no_rows(mesh):
+    for function, tensors, parameters in ROW_NORMS + ACTIVATIONS:
+        rows = [((1, *WIDTH), BATCH)] * tensors
+        compare(mesh, function, *rows, *operands(0, parameters, None))
+
+
+@scenario
+def each_dimension_of_a_mesh_is_treated_alone(_):
+    replicated = (WIDTH, Replicate(), Replicate())
+    for sizes in [(WORLD, 1), (1, WORLD)]:
+        mesh = init_device_mesh("cpu", sizes)
+        for function, tensors, parameters in ROW_NORMS + ACTIVATIONS:
+            for placements in [(BATCH, SEQUENCE), (BATCH, FEATURES)]:
+                sharded = [(SHAPE, *placements)] * tensors
+                compare(mesh, function, *sharded, *[replicated] * parameters)
+
+
+@scenario
+def results_keep_their_strides_and_types(mesh):
+    whole = torch.randn(4, 6, 8).bfloat16().transpose(0, 1)
+    sharded = distribute(whole.transpose(0, 1), mesh, BATCH).transpose(0, 1)
+    for function in (
+        warpnorm.silu,
+        partial(warpnorm.rms_norm, normalized_shape=(8,), out_dtype=torch.float32),
+    ):
+        for mode in (torch.enable_grad, torch.inference_mode):
+            with mode():
+                got, want = function(sharded), function(whole)
+            assert got.stride() == want.stride()
+            assert_close(got.full_tensor(), want, rtol=0, atol=0)
+
+
+@scenario
+def channel_norms_keep_batch_shards_unless_they_reduce_over_them(mesh):
+    channels = ((6,), Replicate())
+    for function, across_samples in [
+        (lambda x, w, b: warpnorm.group_norm(x, 3, w, b), False),
+        (lambda x, w, b: warpnorm.instance_norm(x, weight=w, bias=b, activation="silu"), False),
+        (lambda x, w, b: warpnorm.batch_norm(x, None, None, w, b, training=True), True),
+    ]:
+        for placement in (BATCH, Shard(1), Shard(2), Partial()):
+            *_, collectives = compare(mesh, function, ((3, 6, 5), placement), channels, channels)
+            assert (collectives > 0) == (across_samples or placement != BATCH)
+
+
+@scenario
+def weight_norm_takes_sharded_weights(mesh):
+    for placement in (Shard(0), Shard(1)):
+        compare(mesh, warpnorm.weight_norm, ((4, 6), placement), ((4, 1), Shard(0)))
+
+
+@scenario
+def running_statistics_cover_the_whole_batch_and_must_be_replicated(mesh):
+    whole = torch.randn(3, 6, 5)
+    x = distribute(whole, mesh, BATCH)
+    for norm in (partial(warpnorm.batch_norm, training=True), warpnorm.instance_norm):
+        expected = torch.zeros(6), torch.ones(6)
+        running = [distribute(tensor.clone(), mesh, Replicate()) for tensor in expected]
+        sharded = distribute(torch.ones(6), mesh, Shard(0))
+        with pytest.raises(RuntimeError, match="running_var must be replicated"):
+            norm(x, running[0], sharded)
+        norm(x, *running)
+        norm(whole, *expected)
+        assert_close([tensor.to_local() for tensor in running], expected)
+    got = warpnorm.batch_norm(x, *running)
+    assert_close(got.full_tensor(), warpnorm.batch_norm(whole, *expected))
+
+
+@scenario
+def plain_tensors_and_other_meshes_are_refused(mesh):
+    x = distribute(torch.randn(SHAPE), mesh, BATCH)
+    with pytest.raises(RuntimeError, match="input is a DTensor but weight is a plain tensor"):
+        warpnorm.rms_norm(x, WIDTH, torch.ones(WIDTH))
+    elsewhere = distribute_tensor(torch.ones(WIDTH), init_device_mesh("cpu", (1, WORLD)))
+    with pytest.raises(RuntimeError, match="but weight is on DeviceMesh"):
+        warpnorm.rms_norm(x, WIDTH, elsewhere)
+
+
+@scenario
+def a_rank_outside_the_mesh_gets_an_empty_part(mesh):
+    first_rank, whole = DeviceMesh("cpu", [0]), torch.randn(SHAPE)
+    got = warpnorm.rms_norm(distribute(whole, first_rank, BATCH), WIDTH)
+    assert got.shape == SHAPE
+    want = torch.empty(0) if mesh.get_rank() else warpnorm.rms_norm(whole, WIDTH)
+    assert_close(got.to_local(), want)
+
+
+@scenario
+def second_derivatives_are_right(mesh):
+    def gradient(x, weight):
+        loss = warpnorm.silu(warpnorm.rms_norm(x, WIDTH, weight)).sum()
+        return torch.autograd.grad(loss, x, create_graph=True)
+
+    compare(mesh, gradient, *operands(1, 1, SEQUENCE))
+
+
+@scenario
+def compiled_functions_take_dtensors(mesh):
+    def block(x, residual, weight):
+        normed, summed = warpnorm.add_rms_norm(x, residual, WIDTH, weight)
+        return warpnorm.swiglu(normed, summed)
+
+    # Not through compare(): nothing compiles under its CommDebugMode.
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=False)
+    whole = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 7), (2, 4, 7), WIDTH)]
+    parts = [
+        distribute(tensor.detach(), mesh, placement).requires_grad_()
+        for tensor, placement in zip(whole, (SEQUENCE, Replicate(), Replicate()), strict=True)
+    ]
+    got, want = compiled(*parts), block(*whole)
+    assert got.placements == (SEQUENCE,)
+    assert_close(got.full_tensor(), want)
+    grads = torch.autograd.grad(got.full_tensor().sum(), parts)
+    assert_close([x.full_tensor() for x in grads], list(torch.autograd.grad(want.sum(), whole)))
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.group_norm = warpnorm.nn.GroupNorm(2, 6, activation="silu")
+        self.first_norm = warpnorm.nn.LayerNorm(16)
+        self.feed_forward = warpnorm.nn.SwiGLU(16, 24)
+        self.last_norm = warpnorm.nn.RMSNorm(16)
+        self.head = warpnorm.nn.weight_norm(torch.nn.Linear(16, 3))
+
+    def forward(self, x):
+        x = self.group_norm(x)
+        normed, _ = self.last_norm(self.feed_forward(self.first_norm(x)), x)
+        return self.head(normed)
+
+
+def train(model, batches):
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for batch in batches:
+        optimiser.zero_grad()
+        model(batch).sin().mean().backward()
+        optimiser.step()
+
+
+def assert_same_parameters(parallel, single):
+    for got, want in zip(parallel.parameters(), single.parameters(), strict=True):
+        assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
+
+
+def compare_data_parallel_training(mesh, wrap):
+    single, batches = Model(), torch.randn(3, 4, 6, 16)
+    parallel = wrap(copy.deepcopy(single))
+    train(single, batches)
+    train(parallel, batches.chunk(WORLD, dim=1)[mesh.get_rank()])
+    assert_same_parameters(parallel, single)
+
+
+@scenario
+def ddp_training_matches_one_process(mesh):
+    compare_data_parallel_training(mesh, DistributedDataParallel)
+
+
+@scenario
+def fsdp2_training_matches_one_process(mesh):
+    def shard(model):
+        for module in (*model.children(), model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    compare_data_parallel_training(mesh, shard)
+
+
+@scenario
+def tensor_and_sequence_parallel_training_matches_one_process(mesh):
+    linear = torch.nn.Linear
+    single = torch.nn.Sequential(
+        warpnorm.nn.RMSNorm(16), linear(16, 24), warpnorm.nn.GELU(), linear(24, 16)
+    )
+    plan = {
+        "0": SequenceParallel(),
+        "1": ColwiseParallel(use_local_output=False),
+        "3": RowwiseParallel(),
+    }
+    parallel = parallelize_module(copy.deepcopy(single), mesh, plan)
+    batches = torch.randn(3, 4, 6, 16)
+    train(single, batches)
+    train(parallel, batches.chunk(WORLD, dim=2)[mesh.get_rank()])
+    assert_same_parameters(parallel, single)
+
+
+def run_all(rank, folder):
+    """Writes each scenario's traceback, or null if it passed, to `folder`/<rank>.json."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=(folder / "store").as_uri(),
+        rank=rank,
+        world_size=WORLD,
+        timeout=timedelta(minutes=5),
+    )
+    mesh = init_device_mesh("cpu", (WORLD,))
+    failures = dict.fromkeys(SCENARIOS)
+    for name, function in SCENARIOS.items():
+        torch.manual_seed(0)
+        try:
+            function(mesh)
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.barrier()
+    dist.destroy_process_group()
