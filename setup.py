@@ -63,7 +63,11 @@ def library(with_cuda: bool) -> Extension:
         include_dirs=list(INCLUDE),
         define_macros=[("WARPNORM_WITH_CUDA", None)] if with_cuda else [],
         extra_compile_args={"cxx": BUILD["host"]["flags"][:], "nvcc": BUILD["cuda"]["flags"][:]},
-        extra_link_args=["-fopenmp", "-Wl,-soname,libwarpnorm.so"],
+        extra_link_args=[
+            *BUILD["link"],
+            "-Wl,-soname,libwarpnorm.so",
+            f"-Wl,--version-script={CSRC / 'exports.map'}",
+        ],
         runtime_library_dirs=["$ORIGIN/../../torch/lib"],
     )
     extension.libraries.remove("torch_python")

@@ -16,7 +16,14 @@ if(WARPNORM_TORCH_DIR AND NOT TARGET warpnorm::torch)
   target_include_directories(warpnorm::torch INTERFACE
     "${WARPNORM_TORCH_DIR}/include" "${WARPNORM_TORCH_DIR}/include/torch/csrc/api/include")
   target_link_libraries(warpnorm::torch INTERFACE
-    "${WARPNORM_TORCH_DIR}/lib/libtorch_cpu.so" "${WARPNORM_TORCH_DIR}/lib/libc10.so"
-    # No symbol of libtorch is ever named, but loading it brings in torch's CUDA backend.
-    "-Wl,--push-state,--no-as-needed,${WARPNORM_TORCH_DIR}/lib/libtorch.so,--pop-state")
+    "${WARPNORM_TORCH_DIR}/lib/libtorch_cpu.so" "${WARPNORM_TORCH_DIR}/lib/libc10.so")
+
+  # Loaded first, these register torch's CUDA backend and bring in the CUDA runtime that torch uses.
+  file(GLOB _warpnorm_cuda "${WARPNORM_TORCH_DIR}/lib/libtorch_cuda.so"
+                           "${WARPNORM_TORCH_DIR}/lib/libc10_cuda.so")
+  foreach(_warpnorm_library ${_warpnorm_cuda})
+    target_link_options(warpnorm::torch INTERFACE
+      "LINKER:--push-state,--no-as-needed,${_warpnorm_library},--pop-state")
+  endforeach()
+  unset(_warpnorm_cuda)
 endif()
