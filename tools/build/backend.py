@@ -12,10 +12,13 @@ from typing import Any
 
 from setuptools.build_meta import *  # noqa: F403
 
-sys.path += [*site.getsitepackages(), site.getusersitepackages()]
+# In Python's own order. A virtual environment does not see the user's packages.
+_user_packages = [site.getusersitepackages()] if sys.base_prefix in site.PREFIXES else []
+for _folder in [*_user_packages, *site.getsitepackages()]:
+    site.addsitedir(_folder)  # This follows .pth files, as an editable torch needs.
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
+def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     return [] if importlib.util.find_spec("torch") else ["torch>=2.11", "numpy"]
 
 
