@@ -93,7 +93,7 @@ class Runner:
         return {
             base + int(offset, 16): short_name(name)
             for offset, _, name in symbols
-            if re.fullmatch(r"void [^{]*::\w+_kernel<[^(]*>\([^{]*\)", name)
+            if re.fullmatch(r"void [\w:]+\(anonymous namespace\)::\w+_kernel<[^(]*>\([^{]*\)", name)
         }
 
     @contextlib.contextmanager

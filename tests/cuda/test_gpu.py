@@ -1,0 +1,124 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import parity
+import warpnorm
+from op_table import OP, OPS, channels_last
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
+
+BUSY_CYCLES = 20_000_000  # About 10 ms: long enough for a kernel on the wrong stream to run first.
+# Wide rows too, which take more launches and more shared memory than a kernel gets by default.
+CALLS = [(op, None) for op in OPS] + [(OP["layer_norm"], (40, 40000))]
+each_call = pytest.mark.parametrize(("op", "shape"), CALLS, ids=str)
+
+
+def copy_into(target, source):
+    for name, tensor in target.tensors.items():
+        tensor.copy_(source[name])
+
+
+@each_call
+def test_kernels_run_on_the_current_stream(op, shape):
+    source, call = (op.call(shape, device="cuda", seed=seed) for seed in (0, 1))
+    grads = parity.random_grads(call)
+    want = parity.run(source.map(torch.clone), grads)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(BUSY_CYCLES)
+        copy_into(call, source)
+        got = parity.run(call, grads)
+    torch.cuda.synchronize()
+    parity.assert_same_bits(got, want)
+
+
+@each_call
+def test_a_captured_graph_replays_on_new_values(op, shape):
+    """Capture also fails on any synchronisation with the host."""
+    source, call = (op.call(shape, device="cuda", seed=seed) for seed in (0, 1))
+    grads = parity.random_grads(call)
+    want = parity.run(source.map(torch.clone), grads)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = parity.run(call, grads)
+    copy_into(call, source)
+    graph.replay()
+    parity.assert_same_bits(got, want)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_call
+def test_a_tensor_on_another_device_is_served_there(op, shape):
+    with torch.cuda.device(0):
+        results = parity.check(op.call(shape, device="cuda:1"))
+        assert torch.cuda.current_device() == 0
+    assert {tensor.device.index for tensor in results.values()} == {1}
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "gelu", "silu"]
+)
+def test_autocast_returns_what_torch_returns(name, half):
+    call = OP[name].call(device="cuda").map(lambda x: x.to(half), ["input"])
+    with torch.autocast("cuda", half):
+        (got,) = call.map(torch.clone)()
+        want = getattr(F, name)(**call.arguments)
+    torch.testing.assert_close(
+        got, want, rtol=0, atol=8 * torch.finfo(half).eps * want.abs().max().item()
+    )
+
+
+def need_gigabytes(gigabytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "layout"),
+    [
+        ("layer_norm", (64, 4096), torch.clone),
+        ("rms_norm", (64, 127), torch.clone),
+        ("activation", (64, 4096), torch.clone),
+        ("silu", (64, 4096), torch.clone),
+        ("group_norm_silu", (2, 64, 32, 32), torch.clone),
+        ("group_norm_silu", (2, 64, 32, 32), channels_last),
+        ("batch_norm", (2, 64, 32, 32), torch.clone),
+        ("batch_norm", (2, 64, 32, 32), channels_last),
+    ],
+)
+def test_more_than_two_billion_elements(name, shape, layout):
+    """A batch of copies of a small one has the same statistics, so NumPy need only do that one."""
+    need_gigabytes(28)
+    small = OP[name].call(shape, torch.bfloat16, "cuda")
+    (grad,) = parity.random_grads(small)
+    want = parity.check(small.map(torch.clone), [grad])
+    copies = 2**31 // small.input.numel() + 2
+
+    def repeated(x):
+        return layout(x.repeat(copies, *[1] * (x.dim() - 1)))
+
+    got = parity.run(small.map(repeated, ["input"]), [repeated(grad)])
+    for key in got.keys() - {"running_mean", "running_var"}:
+        full_size = key in ("output", "grad_input")
+        for part in (
+            (got[key][: shape[0]], got[key][-shape[0] :])
+            if full_size
+            else [got[key].double() / copies]
+        ):
+            error = parity.error(parity.to_numpy(part), parity.to_numpy(want[key]))
+            assert error <= 2 * parity.TOLERANCE[torch.bfloat16], key  # Both sides are rounded.
+
+
+def test_rows_that_lie_past_two_billion_elements():
+    need_gigabytes(10)
+    rows = torch.empty(3, 2**30 + 4096, dtype=torch.bfloat16, device="cuda")[:, :4096]
+    want = warpnorm.layer_norm(rows.normal_().contiguous(), (4096,))
+    assert torch.equal(warpnorm.layer_norm(rows, (4096,)), want)
