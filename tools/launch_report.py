@@ -1,7 +1,7 @@
 """Works out, with no GPU, what the benchmark's GPU cases ask of an H100. Nothing here is a timing.
 
-The host runner takes each op through its real launch plans and runs one block of each launch, to
-count bytes. The compiler's report gives the registers, and so the occupancy. For each launch:
+The host runner takes each op through its real launch plans and counts the bytes of one full
+block of each. The compiler's report gives the registers, and so the occupancy. For each launch:
 
   traffic    bytes of full-size operands, over the least that the whole op must move. A second
              read counts in full, although a cache may serve it.
@@ -51,7 +51,7 @@ class Untouched(Case):
 
 @dataclass(frozen=True)
 class Line:
-    launch: Any  # A host_runner.Launch, of which one block ran.
+    launch: Any  # A host_runner.Launch, with the counts of one block.
     kernel: machine_code.Kernel
     least_bytes: int
 

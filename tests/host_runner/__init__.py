@@ -100,7 +100,7 @@ class Runner:
     def serving(self, device=DEFAULT, order="shuffled", *, sample=False):
         """Serves CPU tensors on an emulated `device`, and yields a growing list of the launches.
 
-        With `sample`, only one block of each launch runs, and results mean nothing.
+        With `sample`, one block stands for each launch, and results mean nothing.
         """
         launches = []
 

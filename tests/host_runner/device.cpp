@@ -40,14 +40,23 @@ cudaError_t allow_shared_bytes(const void* kernel, int bytes) {
 cudaError_t run_grid(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes,
                      const std::function<void()>& thread) {
   if (!within_limits(kernel, grid, block, shared_bytes)) return cudaErrorInvalidConfiguration;
-  record = {kernel, grid.x, block.x, block.y, static_cast<int64_t>(shared_bytes)};
   blockDim = block;
   blockIdx = {};
   std::memset(shared, kPoison, kSharedCapacity);
-  for (int index : settings.sample ? std::vector<int>{int((grid.x - 1) / 2)} : schedule(grid.x)) {
-    blockIdx.x = index;
-    std::memset(shared, kPoison, shared_bytes);
-    run_block(thread);
+  const auto run = [&](const std::vector<int>& blocks) {
+    record = {kernel, grid.x, block.x, block.y, static_cast<int64_t>(shared_bytes)};
+    for (int index : blocks) {
+      blockIdx.x = index;
+      std::memset(shared, kPoison, shared_bytes);
+      run_block(thread);
+    }
+    return record;
+  };
+  if (settings.sample) {  // One end of a grid may be ragged, and some grids run backwards.
+    const Record first = run({0}), last = run({static_cast<int>(grid.x - 1)});
+    record = first.data_bytes >= last.data_bytes ? first : last;
+  } else {
+    run(schedule(grid.x));
   }
   if (!is_poison(shared + shared_bytes, kSharedCapacity - shared_bytes)) {
     throw std::runtime_error("host runner: write past the end of shared memory");

@@ -22,7 +22,7 @@ struct Settings {
   int shared_bytes;
   int max_blocks;
   Order order;  // Of blocks, of a block's warps, and of a warp's lanes.
-  int sample;   // Run only the middle block of each grid, to see the plan for a huge tensor.
+  int sample;   // Count only one full block of each grid, to see the plan for a huge tensor.
 };
 
 // What one launch did. Mirrored in __init__.py.

@@ -89,6 +89,7 @@ WARPNORM_DEVICE void store(T* address, T value) {
 
 template <typename T>
 WARPNORM_DEVICE T* shared_memory(int offset = 0) {
+  host_runner::bytes_in_flight = 0;  // Storing loaded data here is a use too.
   return reinterpret_cast<T*>(host_runner::shared + offset);
 }
 
