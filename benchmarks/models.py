@@ -139,14 +139,14 @@ def report(name: str, model: Any, options: argparse.Namespace) -> None:
     print(ROW.format(name, "saved", *sizes, ""), flush=True)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="Hub names or local folders")
     parser.add_argument("--tokens", type=int, default=256, help="sequence length, at batch 1")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=8, help="time spent on each row")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     if options.tokens < DECODE_STEPS:
         parser.error(f"--tokens must be at least {DECODE_STEPS}, but got {options.tokens}")
 

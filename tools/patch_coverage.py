@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpnorm
 
@@ -82,8 +83,8 @@ def inputs() -> Iterator[Tensor]:
     yield rows
     yield rows.transpose(0, 1)
     yield torch.randn(5, WIDTH)
-    yield torch.randn(2, WIDTH, 5)  # These two serve channels-first classes.
-    yield torch.randn(2, WIDTH, 3, 2)
+    yield torch.randn(2, WIDTH, 11)  # These two serve channels-first classes.
+    yield torch.randn(2, WIDTH, 2, 11)
     yield torch.randn(2, 3, 2, WIDTH)
 
 
@@ -132,11 +133,21 @@ def disagreement(original: nn.Module, patched: nn.Module) -> str | None:
     return None if compared else "ran on none of the inputs"
 
 
+class OpNamespaces(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.add(func.namespace)
+        return func(*args, **(kwargs or {}))
+
+
 def runs_fused_op(module: nn.Module) -> bool:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with OpNamespaces() as namespaces:
         for input in inputs():
             outcome(module, input, autocast=False)
-    return any(event.name.startswith("warpnorm::") for event in profile.events())
+    return "warpnorm" in namespaces.seen
 
 
 def examine(module_name: str, class_name: str) -> tuple[str, str]:

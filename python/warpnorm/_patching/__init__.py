@@ -7,6 +7,7 @@ plans, forward, channels: compute the same with the fused ops. subclass: install
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -52,9 +53,10 @@ def patch(
         elif notable.search(type(module).__name__):
             skipped[name] = outcome
     if not dry_run:
-        classes = {n: patched_class(type(modules[n])) for n in fused if not is_patched(modules[n])}
-        for name, cls in classes.items():
-            modules[name].__class__ = cls
+        fresh: list[Any] = [modules[name] for name in fused if not is_patched(modules[name])]
+        classes = [patched_class(module.__class__) for module in fresh]  # First, as it can fail.
+        for module, cls in zip(fresh, classes, strict=True):
+            module.__class__ = cls
     names = {name: type(modules[name]).__name__ for name in (*fused, *skipped)}
     return PatchReport(fused, skipped, dry_run, names)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 # An attribute's value as (tag, *details).
 Fact = tuple[Any, ...]
@@ -23,11 +24,10 @@ class Situation(NamedTuple):
     grad_enabled: bool
 
 
-def is_plain(value: object) -> bool:
+def is_plain(value: Any) -> bool:
     """Whether `value` is an ordinary tensor, on a device that has kernels."""
     return (
-        isinstance(value, Tensor)
-        and type(value) in (Tensor, nn.Parameter)
+        type(value) in (Tensor, nn.Parameter)
         and (value.is_cpu or value.is_cuda)
         and value.layout == torch.strided
         and not value.is_nested
@@ -67,15 +67,16 @@ def fact_about(module: nn.Module, name: str) -> Fact:
 
 
 def _describe(value: Any, owner: nn.Module) -> Fact:
-    if isinstance(value, Tensor):
-        shape = tuple([_pinned(size) for size in value.shape])
-        return ("tensor", value.dtype, shape, isinstance(value, nn.Parameter))
+    # This runs in every forward, so the commonest and cheapest tests come first.
     if isinstance(value, (float, int)):
-        return ("constant", _pinned(value))
-    if value is None or isinstance(value, (str, torch.dtype, Enum, BuiltinFunctionType)):
-        return ("constant", value)
+        return ("constant", _pinned(value) if is_compiling() else value)
     if isinstance(value, (tuple, list)):
         return ("sequence", *[_describe(item, owner) for item in value])
+    if isinstance(value, Tensor):
+        shape = tuple([_pinned(size) for size in value.shape]) if is_compiling() else value.shape
+        return ("tensor", value.dtype, shape, type(value) is not Tensor)
+    if value is None or isinstance(value, (str, torch.dtype, Enum, BuiltinFunctionType)):
+        return ("constant", value)
     if isinstance(value, nn.Module):
         return ("module",)
     if isinstance(value, MethodType) and value.__self__ is owner:
@@ -90,8 +91,6 @@ def _describe(value: Any, owner: nn.Module) -> Fact:
 
 def _pinned(number: float) -> float:
     """Makes torch.compile specialise on a number that it might otherwise keep symbolic."""
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # Slow to import.
 
-        return guard_scalar(number)
-    return number
+    return guard_scalar(number)

@@ -1,5 +1,7 @@
 """The forward of a patched module: fused when a probe has matched this very situation."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,7 +12,7 @@ from warpnorm._patching.facts import Situation, is_plain, situation_of
 from warpnorm._patching.plans import Activation, Gated, Norm, run_activation, run_norm
 from warpnorm._patching.probe import verdict_on
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
     "gelu": F.gelu,

@@ -33,7 +33,7 @@ def look_up(facts: Facts, name: str) -> Fact:
 
 
 def stand_in(
-    cls: type[nn.Module],
+    cls: type,
     facts: Facts,
     tensor: Callable[[str], Tensor],
     child: Callable[[str], Any],
@@ -71,7 +71,7 @@ def stand_in(
 
 
 @cache
-def _stand_in_class(cls: type[nn.Module]) -> type:
+def _stand_in_class(cls: type) -> type:
     def get(self: Any, name: str) -> Any:
         return object.__getattribute__(self, "__dict__")["read"](name)
 

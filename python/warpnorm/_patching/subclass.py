@@ -52,7 +52,7 @@ def patched_class(original: type[nn.Module]) -> type[nn.Module]:
     return patched
 
 
-def new_patched(original: type[nn.Module]) -> nn.Module:
+def new_patched(original: type) -> nn.Module:
     """Users' pickles name this function, so it can never be moved or renamed."""
     return object.__new__(patched_class(original))
 

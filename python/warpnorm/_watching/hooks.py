@@ -88,7 +88,7 @@ class Watcher:
 
     def _claim_nodes(self, tensors: list[Tensor], owner: str | None) -> None:
         """Hooks the autograd nodes behind `tensors` that are new, and so were made by `owner`."""
-        nodes = [tensor.grad_fn for tensor in tensors]
+        nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
         while nodes and self.report.first_nonfinite is None:
             node = nodes.pop()
             if node is None or not node.next_functions or self._token in node.metadata:

@@ -65,9 +65,10 @@ class WatchReport:
 
         figure = Figure(figsize=(10, 4), layout="constrained")
         left, right = figure.subplots(1, 2)
-        depth = cm.ScalarMappable(colors.Normalize(0, max(1, len(self.norms) - 1)), "viridis")
+        deepest = max(1, len(self.norms) - 1)
+        depth = cm.ScalarMappable(colors.Normalize(0, deepest), "viridis")
         for index, (name, history) in enumerate(self.norms.items()):
-            color = depth.cmap(depth.norm(index))
+            color = depth.cmap(index / deepest)
             left.plot(history.input_rms, ".-", color=color, label=name)
             right.plot(history.grad_norm, ".-", color=color, label=name)
         left.set(xlabel="call", ylabel="input RMS", yscale="log")
