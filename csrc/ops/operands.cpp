@@ -1,5 +1,6 @@
 #include "ops/operands.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <sys/mman.h>
@@ -121,11 +122,17 @@ Types OperandCheck::types() const {
 
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef shape, ScalarType dtype,
                 at::MemoryFormat format) {
-  return with_huge_pages(at::empty_symint(shape, like.options().dtype(dtype), format));
+  // The direct calls here and below save two trips through the dispatcher.
+  if (!like.is_cpu()) return at::empty_symint(shape, like.options().dtype(dtype), format);
+  return with_huge_pages(
+      at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(shape), dtype, /*pin_memory=*/false, format));
 }
 
 Tensor allocate_like(const Tensor& like, ScalarType dtype) {
-  return with_huge_pages(at::empty_like(like, like.options().dtype(dtype)));
+  return with_huge_pages(
+      like.is_cpu() && like.is_contiguous()
+          ? Tensor(at::detail::empty_strided_cpu(like.sizes(), like.strides(), dtype))
+          : at::empty_like(like, like.options().dtype(dtype)));
 }
 
 Tensor allocate_gradient(const Tensor& parameter, bool wanted) {

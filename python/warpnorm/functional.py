@@ -3,7 +3,8 @@
 Those that ``torch.nn.functional`` also has take its parameters; additions are keyword-only.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,9 +33,21 @@ __all__ = [
 ]
 
 
+def _by_position(op: Any) -> Callable[..., Any]:
+    """Lets a torch op take all its arguments by position, as the bindings do: keywords are slow."""
+    keywords = [argument.name for argument in op.default._schema.arguments if argument.kwarg_only]
+    split = len(op.default._schema.arguments) - len(keywords)
+    return lambda *args: op(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
+
+
+_TORCH_OPS = SimpleNamespace(
+    **{name: _by_position(getattr(torch.ops.warpnorm, name)) for name in __all__}
+)
+
+
 def _ops(*tensors: Tensor | None) -> Any:
     """The quick bindings, unless a tracer, a mode or a tensor subclass has to see the call."""
-    return torch.ops.warpnorm if is_compiling() or has_torch_function(tensors) else bindings
+    return _TORCH_OPS if is_compiling() or has_torch_function(tensors) else bindings
 
 
 def layer_norm(
@@ -56,7 +69,7 @@ def layer_norm(
     tensor([-1.0000, -0.3333, -0.3333,  1.6667])
     """
     return _ops(input, weight, bias).layer_norm(
-        input, normalized_shape, weight, bias, eps, weight_offset=weight_offset, out_dtype=out_dtype
+        input, normalized_shape, weight, bias, eps, weight_offset, out_dtype
     )
 
 
@@ -80,13 +93,7 @@ def rms_norm(
     tensor([0.3430, 0.6860, 0.6860, 1.7150])
     """
     return _ops(input, weight).rms_norm(
-        input,
-        normalized_shape,
-        weight,
-        eps,
-        weight_offset=weight_offset,
-        round_before_scale=round_before_scale,
-        out_dtype=out_dtype,
+        input, normalized_shape, weight, eps, weight_offset, round_before_scale, out_dtype
     )
 
 
@@ -109,14 +116,7 @@ def add_layer_norm(
     (tensor([-1.,  1.]), tensor([2., 6.]))
     """
     return _ops(input, residual, weight, bias).add_layer_norm(
-        input,
-        residual,
-        normalized_shape,
-        weight,
-        bias,
-        eps,
-        weight_offset=weight_offset,
-        out_dtype=out_dtype,
+        input, residual, normalized_shape, weight, bias, eps, weight_offset, out_dtype
     )
 
 
@@ -141,14 +141,7 @@ def add_rms_norm(
     (torch.bfloat16, torch.float32)
     """
     return _ops(input, residual, weight).add_rms_norm(
-        input,
-        residual,
-        normalized_shape,
-        weight,
-        eps,
-        weight_offset=weight_offset,
-        round_before_scale=round_before_scale,
-        out_dtype=out_dtype,
+        input, residual, normalized_shape, weight, eps, weight_offset, round_before_scale, out_dtype
     )
 
 
@@ -168,9 +161,7 @@ def group_norm(
     >>> warpnorm.group_norm(torch.tensor([[1.0, 3.0, 30.0, 10.0]]), 2, eps=0, activation="relu")
     tensor([[0., 1., 1., 0.]])
     """
-    return _ops(input, weight, bias).group_norm(
-        input, num_groups, weight, bias, eps, activation=activation
-    )
+    return _ops(input, weight, bias).group_norm(input, num_groups, weight, bias, eps, activation)
 
 
 def batch_norm(
@@ -196,15 +187,7 @@ def batch_norm(
     (tensor([0.1000]), tensor([1.1000]))
     """
     return _ops(input, running_mean, running_var, weight, bias).batch_norm(
-        input,
-        running_mean,
-        running_var,
-        weight,
-        bias,
-        training,
-        momentum,
-        eps,
-        activation=activation,
+        input, running_mean, running_var, weight, bias, training, momentum, eps, activation
     )
 
 
@@ -228,15 +211,7 @@ def instance_norm(
     [[[-1.0, 1.0], [1.0, -1.0]]]
     """
     return _ops(input, running_mean, running_var, weight, bias).instance_norm(
-        input,
-        running_mean,
-        running_var,
-        weight,
-        bias,
-        use_input_stats,
-        momentum,
-        eps,
-        activation=activation,
+        input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps, activation
     )
 
 
@@ -298,7 +273,7 @@ def gated_activation(gate: Tensor, up: Tensor | None = None, *, kind: str) -> Te
     >>> warpnorm.gated_activation(torch.tensor([-1.0, 2.0, 10.0, 20.0]), kind="relu")
     tensor([ 0., 40.])
     """
-    return _ops(gate, up).gated_activation(gate, up, kind=kind)
+    return _ops(gate, up).gated_activation(gate, up, kind)
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:

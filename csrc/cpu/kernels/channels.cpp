@@ -25,13 +25,12 @@ WARPNORM_KERNEL void write_output(const ChannelForward& args, const Unit<AccOf<T
   const SliceWalk walk(args, unit, slice);
   const Span<T> x(args.input, slice.offset), output(args.output, slice.offset);
   const int64_t ahead = walk.ahead();
-  walk.map([&](auto get) {
+  walk.write(output, [&](auto get) {
     return
         [&, pivot = get(kPivot), scale = get(kScale), shift = get(kShift)](int64_t i, auto lanes) {
           x.prefetch(i + ahead);
-          output.prefetch(i + ahead);
           const auto z = fma(x.load(i, lanes) - pivot, scale, shift);
-          output.store(i, Formula::template forward<Math<AccOf<T>>>(z), lanes);
+          return Formula::template forward<Math<AccOf<T>>>(z);
         };
   });
 }
@@ -67,12 +66,13 @@ WARPNORM_KERNEL void write_gradient(const ChannelBackward& args, const Unit<AccO
   const Span<T> grad_input(args.grad_input, slice.offset);
   const int64_t ahead = walk.ahead();
   const auto bind_terms = gradient_terms<T, Formula>(args, slice, ahead);
-  walk.map([&](auto get) {
+  const bool given = args.reduction == Reduction::Given;  // The slope is 0, but d may be infinite.
+  walk.write(grad_input, [&](auto get) {
     return [&, terms = bind_terms(get), weight = get(kWeight), rstd = get(kRstd),
             offset = get(kOffset), slope = get(kSlope)](int64_t i, auto lanes) {
-      grad_input.prefetch(i + ahead);
       const auto [dz, d] = terms(i, lanes);
-      grad_input.store(i, fma(-d, slope, dz * weight - offset) * rstd, lanes);
+      const auto direct = dz * weight - offset;
+      return (given ? direct : fma(-d, slope, direct)) * rstd;
     };
   });
 }
@@ -94,6 +94,8 @@ GroupStats<Acc>* stats_of(const ChannelNorm& args, const Tiling& tiling, const U
   return static_cast<GroupStats<Acc>*>(args.stats) + tiling.first_group(unit);
 }
 
+double rstd_of(double variance) { return 1 / __builtin_sqrt(variance); }
+
 // Merges the slices' moments in double, about the mean of each group's first piece.
 template <typename Acc>
 WARPNORM_KERNEL void merge_moments(const ChannelForward& args, const Tiling& tiling,
@@ -103,7 +105,7 @@ WARPNORM_KERNEL void merge_moments(const ChannelForward& args, const Tiling& til
   GroupStats<Acc>* stats = stats_of(args, tiling, unit);
   for (int64_t first = 0; first < unit.channels; first += tiling.group_channels, ++stats) {
     const double origin = double{unit.partials(0)[2][first]} + unit.partials(0)[0][first];
-    Sums<double> sums;
+    Sums<double> sums{};
     for (int64_t index = 0; index < tiling.slices; ++index) {
       const Slice slice = tiling.slice(unit, index);
       const Table<Acc> partials = unit.partials(index);
@@ -117,9 +119,9 @@ WARPNORM_KERNEL void merge_moments(const ChannelForward& args, const Tiling& til
     const double mean = origin + moments.correction;
     if (args.reduction == Reduction::Length) {
       const double mean_square = moments.variance + mean * mean;
-      *stats = {Acc(inverse_sqrt(mean_square * size)), 0, 0, Acc(mean_square)};
+      *stats = {Acc(rstd_of(mean_square * size)), 0, 0, Acc(mean_square)};
     } else {
-      *stats = {Acc(inverse_sqrt(moments.variance + args.eps)), Acc(mean),
+      *stats = {Acc(rstd_of(moments.variance + args.eps)), Acc(mean),
                 Acc((origin - Acc(mean)) + moments.correction), Acc(moments.variance)};
     }
   }
@@ -133,7 +135,7 @@ void copy_given(const ChannelForward& args, const Tiling& tiling, const Unit<Acc
   widen<T>(args.variance, unit.channel, unit.channels, 0, given[1]);
   GroupStats<Acc>* stats = stats_of(args, tiling, unit);
   for (int64_t c = 0; c < unit.channels; ++c) {
-    stats[c] = {Acc(inverse_sqrt(given[1][c] + args.eps)), given[0][c], 0, given[1][c]};
+    stats[c] = {Acc(rstd_of(given[1][c] + args.eps)), given[0][c], 0, given[1][c]};
   }
 }
 
@@ -171,9 +173,9 @@ WARPNORM_KERNEL void merge_gradient(const ChannelBackward& args, const Tiling& t
   };
   const GroupStats<Acc>* stats = stats_of(args, tiling, unit);
   for (int64_t first = 0; first < unit.channels; first += tiling.group_channels, ++stats) {
-    Sums<double> group;  // Of g, and of g * xhat.
+    Sums<double> group{};  // Of g, and of g * xhat.
     for (int64_t c = first; c < first + tiling.group_channels; ++c) {
-      Sums<double> sums;
+      Sums<double> sums{};
       for (int64_t index = 0; index < tiling.slices; ++index) {
         sums += {unit.partials(index)[0][c], unit.partials(index)[1][c]};
       }

@@ -33,7 +33,20 @@ WARPNORM_INLINE Shorts truncate(Words v) {
 struct BFloat16 {
   uint16_t bits;
 
-  static WARPNORM_INLINE Floats widen(Shorts v) { return bit_cast<Floats>(zero_extend(v) << 16); }
+  // On x86 one shuffle puts each value into the high half of its lane.
+  static WARPNORM_INLINE Floats widen(Shorts v) {
+#if defined(__AVX512F__)
+    constexpr Words kSource = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return bit_cast<Floats>(_mm512_maskz_permutexvar_epi16(
+        0xaaaaaaaa, bit_cast<__m512i>(kSource), _mm512_castsi256_si512(bit_cast<__m256i>(v))));
+#elif defined(__AVX2__)
+    constexpr Words kSource = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return bit_cast<Floats>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bit_cast<__m128i>(v)),
+                                                bit_cast<__m256i>(kSource)));
+#else
+    return bit_cast<Floats>(zero_extend(v) << 16);
+#endif
+  }
 
   static WARPNORM_INLINE Shorts narrow(Floats v) {
 #ifdef __AVX512BF16__

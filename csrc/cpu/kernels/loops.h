@@ -1,10 +1,9 @@
-// The loops that kernels are made of: over vectors, over sums, and over threads.
+// The loops that kernels are made of: over vectors and over threads.
 #pragma once
 
 #include <algorithm>
 
 #include "core/backend.h"
-#include "core/moments.h"
 #include "cpu/kernels/span.h"
 
 // Marks a function that holds a hot loop: everything it calls is inlined into it.
@@ -36,89 +35,31 @@ WARPNORM_INLINE void sweep(int64_t length, const F& f) {
   if (i < length) f(i, Part{length - i});
 }
 
-// Every reduction here is of two terms, u and u * v: a mean and a variance in forward, a
-// gradient's sum and its projection in backward.
-template <typename V>
-struct Terms {
-  V u, v;
-};
-
-template <typename V>
-struct Sums {
-  V u{}, uv{};
-
-  WARPNORM_INLINE void add(Terms<V> terms) {
-    u += terms.u;
-    uv = fma(terms.u, terms.v, uv);
+// Calls store(i, compute(i, lanes), lanes) at i = begin, begin + step, ... below end. Several
+// results are computed before any is stored, so that their long dependency chains interleave. GCC
+// needs -fschedule-insns to mix them.
+WARPNORM_INLINE void interleave(int64_t begin, int64_t end, int64_t step, auto lanes,
+                                const auto& compute, const auto& store) {
+  constexpr int kTogether = size_t{4} * kVectorBytes / sizeof(compute(begin, lanes));
+  int64_t i = begin;
+  for (; i + (kTogether - 1) * step < end; i += kTogether * step) {
+    decltype(compute(i, lanes)) results[kTogether];
+#pragma GCC unroll 8
+    for (int k = 0; k < kTogether; ++k) results[k] = compute(i + k * step, lanes);
+#pragma GCC unroll 8
+    for (int k = 0; k < kTogether; ++k) store(i + k * step, results[k], lanes);
   }
-  WARPNORM_INLINE void operator+=(const Sums& other) {
-    u += other.u;
-    uv += other.uv;
-  }
-};
-
-// Sums the Terms that f(run, i, lanes) gives for `runs` runs of `length` elements. The order is
-// fixed by the sizes, and no accumulator narrower than double takes more than kDepth additions.
-template <typename Acc, typename F>
-WARPNORM_INLINE Sums<double> sum_terms(int64_t runs, int64_t length, const F& f) {
-  constexpr int64_t kDepth = 32, kStep = kLanes<Acc>, kChains = 4;
-  Sums<double> total;
-  Sums<Vec<Acc>> recent;
-  const auto flush = [&] {
-    total += {sum_lanes<Acc>(recent.u), sum_lanes<Acc>(recent.uv)};
-    recent = {};
-  };
-  for (int64_t run = 0, blocks = 0; run < runs; ++run) {
-    for (int64_t i = 0; i < length; ++blocks) {
-      if (blocks % kDepth == kDepth - 1) flush();
-      const int64_t end = std::min(length, i + kDepth * kChains * kStep);
-      Sums<Vec<Acc>> a, b, c, d;
-      for (; i + kChains * kStep <= end; i += kChains * kStep) {
-        a.add(f(run, i, Full{}));
-        b.add(f(run, i + kStep, Full{}));
-        c.add(f(run, i + 2 * kStep, Full{}));
-        d.add(f(run, i + 3 * kStep, Full{}));
-      }
-      for (; i + kStep <= end; i += kStep) a.add(f(run, i, Full{}));
-      if (i < end) {
-        const Part tail{end - i};
-        const auto terms = f(run, i, tail);
-        b.add({covered(terms.u, tail), covered(terms.v, tail)});
-        i = end;
-      }
-      a += b;
-      c += d;
-      a += c;
-      recent += a;
-    }
-  }
-  flush();
-  return total;
+  for (; i < end; i += step) store(i, compute(i, lanes), lanes);
 }
 
-// The moments about `pivot` of the values that load(run, i, lanes) gives, `share` being one over
-// their number. Unless Centered, the mean is taken to be the pivot.
-template <bool Centered = true, typename Acc, typename F>
-WARPNORM_INLINE Moments<Acc> moments_about(Acc pivot, int64_t runs, int64_t length, double share,
-                                           const F& load) {
-  const auto sums = sum_terms<Acc>(runs, length, [&](int64_t run, int64_t i, auto lanes) {
-    const auto d = load(run, i, lanes) - pivot;
-    return Terms<Vec<Acc>>{d, d};
-  });
-  return Moments<Acc>::from_means(Centered ? Acc(sums.u * share) : 0, Acc(sums.uv * share));
+// The same for each vector of [begin, begin + length).
+template <typename Acc>
+WARPNORM_INLINE void transform(int64_t begin, int64_t length, const auto& compute,
+                               const auto& store) {
+  const Part tail{length & (kLanes<Acc> - 1)};
+  const int64_t end = begin + length - tail.count;
+  interleave(begin, end, kLanes<Acc>, Full{}, compute, store);
+  if (tail.count != 0) store(end, compute(end, tail), tail);
 }
-
-// Moves `pivot` to the mean, as core/moments.h describes, for as long as `moments` cancel.
-template <typename Acc, typename F>
-WARPNORM_INLINE void settle(Acc& pivot, Moments<Acc>& moments, int64_t runs, int64_t length,
-                            double share, const F& load) {
-  for (int pass = 1; pass < kMaxPasses && __builtin_expect(moments.cancelled(), 0); ++pass) {
-    pivot += moments.correction;
-    moments = moments_about(pivot, runs, length, share, load);
-  }
-}
-
-WARPNORM_INLINE float inverse_sqrt(float x) { return 1 / __builtin_sqrtf(x); }
-WARPNORM_INLINE double inverse_sqrt(double x) { return 1 / __builtin_sqrt(x); }
 
 }  // namespace warpnorm::cpu::WARPNORM_ISA

@@ -13,16 +13,24 @@ struct Segment {
   int64_t row, column, length;
 };
 
+// input + bias, with the test for a bias out of the loop.
+template <typename T>
+WARPNORM_INLINE void with_biased_input(const Pointwise& args, Segment at, const auto& f) {
+  const Span<T> input = row_of<T>(args.input, at.row, at.column);
+  const typename Span<T>::Parameter bias(args.bias, at.column);
+  if (!bias) return f([&](int64_t i, auto lanes) { return input.load(i, lanes); });
+  f([&](int64_t i, auto lanes) { return input.load(i, lanes) + bias.load(i, lanes); });
+}
+
 template <typename T, typename Formula>
 WARPNORM_KERNEL void plain_forward(const PointwiseForward& args, Segment at) {
   using M = Math<AccOf<T>>;
-  const Span<T> input = row_of<T>(args.input, at.row, at.column);
   const Span<T> output = row_of<T>(args.output, at.row, at.column);
-  const typename Span<T>::Parameter bias(args.bias, at.column);
-  sweep<AccOf<T>>(at.length, [&](int64_t i, auto lanes) {
-    auto x = input.load(i, lanes);
-    if (bias) x += bias.load(i, lanes);
-    output.store(i, Formula::template forward<M>(x), lanes);
+  with_biased_input<T>(args, at, [&](const auto& x) {
+    transform<AccOf<T>>(
+        0, at.length,
+        [&](int64_t i, auto lanes) { return Formula::template forward<M>(x(i, lanes)); },
+        [&](int64_t i, auto y, auto lanes) { output.store(i, y, lanes); });
   });
 }
 
@@ -32,41 +40,53 @@ WARPNORM_KERNEL void gated_forward(const PointwiseForward& args, Segment at) {
   const Span<T> gate = row_of<T>(args.input, at.row, at.column);
   const Span<T> up = row_of<T>(args.up, at.row, at.column);
   const Span<T> output = row_of<T>(args.output, at.row, at.column);
-  sweep<AccOf<T>>(at.length, [&](int64_t i, auto lanes) {
-    output.store(i, Formula::template forward<M>(gate.load(i, lanes)) * up.load(i, lanes), lanes);
-  });
+  transform<AccOf<T>>(
+      0, at.length,
+      [&](int64_t i, auto lanes) { return Formula::template forward<M>(gate.load(i, lanes)); },
+      [&](int64_t i, auto y, auto lanes) { output.store(i, y * up.load(i, lanes), lanes); });
 }
 
 template <typename T, typename Formula>
 WARPNORM_KERNEL void plain_backward(const PointwiseBackward& args, Segment at,
                                     Span<AccOf<T>> bias_sums) {
   using M = Math<AccOf<T>>;
-  const Span<T> input = row_of<T>(args.input, at.row, at.column);
   const Span<T> grad_output = row_of<T>(args.grad_output, at.row, at.column);
   const Span<T> grad_input = row_of<T>(args.grad_input, at.row, at.column);
-  const typename Span<T>::Parameter bias(args.bias, at.column);
-  sweep<AccOf<T>>(at.length, [&](int64_t i, auto lanes) {
-    auto x = input.load(i, lanes);
-    if (bias) x += bias.load(i, lanes);
-    const auto dx = Formula::template backward<M>(x, grad_output.load(i, lanes));
-    grad_input.store(i, dx, lanes);
-    accumulate(bias_sums, i, dx, lanes);
+  with_biased_input<T>(args, at, [&](const auto& x) {
+    transform<AccOf<T>>(
+        0, at.length,
+        [&](int64_t i, auto lanes) {
+          return Formula::template backward<M>(x(i, lanes), grad_output.load(i, lanes));
+        },
+        [&](int64_t i, auto dx, auto lanes) {
+          grad_input.store(i, dx, lanes);
+          accumulate(bias_sums, i, dx, lanes);
+        });
   });
 }
 
 template <typename T, typename Formula>
 WARPNORM_KERNEL void gated_backward(const PointwiseBackward& args, Segment at, Span<AccOf<T>>) {
   using M = Math<AccOf<T>>;
+  struct Gradients {
+    ValueOf<M> gate, up;
+  };
   const Span<T> gate = row_of<T>(args.input, at.row, at.column);
   const Span<T> up = row_of<T>(args.up, at.row, at.column);
   const Span<T> grad_output = row_of<T>(args.grad_output, at.row, at.column);
   const Span<T> grad_gate = row_of<T>(args.grad_input, at.row, at.column);
   const Span<T> grad_up = row_of<T>(args.grad_up, at.row, at.column);
-  sweep<AccOf<T>>(at.length, [&](int64_t i, auto lanes) {
-    const auto x = gate.load(i, lanes), grad = grad_output.load(i, lanes);
-    grad_gate.store(i, Formula::template backward<M>(x, grad * up.load(i, lanes)), lanes);
-    grad_up.store(i, Formula::template forward<M>(x) * grad, lanes);
-  });
+  transform<AccOf<T>>(
+      0, at.length,
+      [&](int64_t i, auto lanes) {
+        const auto x = gate.load(i, lanes), grad = grad_output.load(i, lanes);
+        return Gradients{Formula::template backward<M>(x, grad * up.load(i, lanes)),
+                         Formula::template forward<M>(x) * grad};
+      },
+      [&](int64_t i, Gradients gradients, auto lanes) {
+        grad_gate.store(i, gradients.gate, lanes);
+        grad_up.store(i, gradients.up, lanes);
+      });
 }
 
 // Calls f(block, column, length) for every chunk of every block of rows.

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -61,18 +62,40 @@ WARPNORM_INLINE V fma(V a, V b, V c) {
 #endif
 }
 
-// The sum of all lanes, by repeated halving.
-template <typename Acc, int Bytes = kVectorBytes>
-WARPNORM_INLINE Acc sum_lanes(Vec<Acc, Bytes> v) {
-  if constexpr (Bytes == 2 * sizeof(Acc)) {
-    return v[0] + v[1];
-  } else {
-    struct Halves {
-      Vec<Acc, Bytes / 2> low, high;
-    };
-    const auto halves = bit_cast<Halves>(v);
-    return sum_lanes<Acc, Bytes / 2>(halves.low + halves.high);
-  }
+template <typename V>
+WARPNORM_INLINE V inverse_sqrt(V x) {
+#if defined(__AVX512F__)
+  return 1 / _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return 1 / _mm256_sqrt_ps(x);
+#else
+  for (size_t lane = 0; lane < sizeof x / sizeof x[0]; ++lane) x[lane] = __builtin_sqrt(x[lane]);
+  return 1 / x;
+#endif
+}
+
+// The sums of neighbouring lanes: those of a, then those of b.
+template <typename V, int... Lane>
+WARPNORM_INLINE V add_pairs(V a, V b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, 2 * Lane...) +
+         __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
+#else
+  using Mask = decltype(a < b);
+  return __builtin_shuffle(a, b, Mask{2 * Lane...}) +
+         __builtin_shuffle(a, b, Mask{2 * Lane + 1 ...});
+#endif
+}
+
+template <typename V>
+WARPNORM_INLINE V add_pairs(V a, V b) {
+  return add_pairs(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
+template <typename V>
+WARPNORM_INLINE auto sum_lanes(V v) {
+  for (size_t lanes = sizeof v / sizeof v[0]; lanes > 1; lanes /= 2) v = add_pairs(v, v);
+  return v[0];
 }
 
 template <typename Acc>
