@@ -13,8 +13,9 @@ namespace {
 template <typename Gate>
 Tensor self_gated(const Tensor& x, const Gate& gate) {
   constexpr double kBound = 1000;
-  const Tensor above = at::where(x < -kBound, -kBound, x);
-  return above * gate(at::where(above > kBound, kBound, above));
+  const Tensor saturated = x > kBound;
+  const Tensor inside = at::where(saturated, kBound, at::where(x < -kBound, -kBound, x));
+  return at::where(saturated, x, inside * gate(inside));
 }
 
 template <typename Formula>

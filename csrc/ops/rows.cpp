@@ -275,6 +275,9 @@ Pair any_norm(const Tensor& input, const OptionalTensor& residual, c10::SymIntAr
               const OptionalTensor& weight, const OptionalTensor& bias, double eps,
               double weight_offset, bool round_before_scale, std::optional<ScalarType> out_dtype) {
   TORCH_CHECK(!residual || residual->defined(), "warpnorm: residual must be a tensor");
+  // torch's rms_norm, unlike its layer_norm, has an exception type of its own for this.
+  TORCH_CHECK_VALUE(Centered || std::ssize(shape) <= input.dim(), "warpnorm: normalized_shape ",
+                    shape, " has more dimensions than input of shape ", input.sym_sizes());
   if (!out_dtype)
     out_dtype = autocast_dtype(Centered ? "aten::layer_norm" : "aten::rms_norm", input);
   return normalise_keeping_format(

@@ -1,0 +1,147 @@
+"""The norms keep their accuracy on data that defeats plain fp32 arithmetic."""
+
+import numpy as np
+import pytest
+import torch
+
+import parity
+from op_table import DTYPES, FULL_SIZE, OP, channels_last, family, rows
+
+SHAPES = {"row": (5, 300), "channel": (2, 6, 9, 11), "weight": (6, 5, 7)}
+
+
+def in_both_formats(ops):
+    cases = [pytest.param(op, torch.Tensor.contiguous, id=op.name) for op in ops]
+    last = [op for op in ops if op.family == "channel"]
+    cases += [pytest.param(op, channels_last, id=f"{op.name}-channels_last") for op in last]
+    return pytest.mark.parametrize(("op", "arrange"), cases)
+
+
+MEASURING = [op for op in family("row", "channel", "weight") if not op.name.endswith("_eval")]
+CENTERING = rows("layer_norm", "add_layer_norm", "group_norm", "instance_norm", "batch_norm")
+
+
+def make(op, arrange, backend, dtype=torch.float32, shape=None):
+    return op.call(shape or SHAPES[op.family], dtype, backend.device).map(arrange, FULL_SIZE)
+
+
+@pytest.mark.parametrize("mean", [3.0, 30.0, 1e3, -1e6])
+@in_both_formats(family("row", "channel"))
+def test_a_large_mean_with_a_small_deviation(backend, op, arrange, mean):
+    parity.check(make(op, arrange, backend).map(lambda x: x + mean, ["input", "running_mean"]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@in_both_formats(CENTERING)
+def test_a_large_mean_in_half_types(backend, op, arrange, dtype):
+    parity.check(make(op, arrange, backend, dtype).map(lambda x: x + 200, ["input"]))
+
+
+@in_both_formats(CENTERING)
+def test_means_that_differ_between_samples_and_channels(backend, op, arrange):
+    call = make(op, arrange, backend)
+    x = call["input"]
+    x[0] += 1e6
+    x[-1, 1] -= 1e5
+    parity.check(call)
+
+
+@pytest.mark.parametrize("size", [1e4, 1e9])
+@pytest.mark.parametrize("position", [0, -1])
+@in_both_formats(MEASURING)
+def test_one_huge_outlier(backend, op, arrange, position, size):
+    call = make(op, arrange, backend)
+    call.input[(slice(None), *[position] * (call.input.dim() - 1))] = size
+    parity.check(call)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("magnitude", [1e-12, 1e8, 1e15])
+@in_both_formats(MEASURING)
+def test_extreme_magnitudes(backend, op, arrange, magnitude, dtype):
+    call = make(op, arrange, backend, dtype).map(lambda x: x * magnitude, FULL_SIZE)
+    call = call if op.family == "weight" else call.replace(eps=1e-35)
+    grads = parity.random_grads(call)
+    for grad_summed in grads[1:]:
+        grad_summed /= magnitude  # Or it would swamp the norm's own gradient.
+    parity.check(call, grads, floor=0)
+
+
+@pytest.mark.parametrize("magnitude", [1e18, 1e19, 1e25, 1e37])
+@in_both_formats(MEASURING)
+def test_overflowing_squares_never_give_a_finite_wrong_result(backend, op, arrange, magnitude):
+    call = make(op, arrange, backend).map(lambda x: x * magnitude, FULL_SIZE)
+    grads = parity.random_grads(call)
+    want, backward = parity.expect(call)
+    want |= {f"grad_{name}": x for name, x in backward(*map(parity.to_numpy, grads)).items()}
+    for name, tensor in parity.run(call, grads).items():
+        got = parity.to_numpy(tensor)
+        # A running variance may be too large for its type, and so rightly infinite.
+        excused = np.isnan(got) | (np.isinf(got) & (np.abs(want[name]) > 3.4e38))
+        assert parity.error(np.where(excused, want[name], got), want[name], 0) <= 1e-5, name
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@in_both_formats([op for op in CENTERING if "residual" not in op.tensors])
+def test_constant_input_gives_exactly_the_bias(backend, op, arrange, dtype):
+    for value in [0.0, 1e-3, 0.1, -1234.567, 60000.0] + [1.1e15] * (dtype != torch.float16):
+        call = make(op, arrange, backend, dtype)
+        call["input"].fill_(value)
+        (output,) = call()
+        bias = call["bias"] if op.family == "row" else call["bias"][:, None, None]
+        assert torch.equal(output, bias.expand_as(output)), value
+
+
+@in_both_formats(rows("group_norm", "instance_norm", "batch_norm"))
+def test_a_large_constant_image_gives_exactly_the_bias(native_backend, op, arrange):
+    call = make(op, arrange, native_backend, shape=(2, 6, 211, 199))
+    call["input"].fill_(1234.567)
+    (output,) = call()
+    assert torch.equal(output, call["bias"][:, None, None].expand_as(output))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@in_both_formats(MEASURING)
+def test_a_nan_stays_in_its_own_row_or_group(backend, op, arrange, poison):
+    call = make(op, arrange, backend)
+    clean = parity.run(call)
+    call.input[(1,) * call.input.dim()] = poison
+    with np.errstate(all="ignore"):
+        tainted = np.isnan(parity.expect(call.map(lambda x: x + 0 * x))[0]["output"])
+    tainted = torch.from_numpy(tainted).to(backend.device)
+    assert tainted.any() and not tainted.all()
+
+    results = parity.run(call)
+    for name in ("output", "grad_v" if op.family == "weight" else "grad_input"):
+        assert results[name][tainted].isnan().all(), name
+        torch.testing.assert_close(results[name][~tainted], clean[name][~tainted])
+
+
+LONG_SUMS = [
+    ("layer_norm", (2**19 + 3, 3)),
+    ("layer_norm", (1, 2**21 + 3)),
+    ("rms_norm", (1, 2**21 + 3)),
+    ("activation", (2**19 + 3, 3)),
+    ("weight_norm", (1, 2**21 + 3)),
+    ("weight_norm_dim1", (2**19 + 3, 3)),
+    ("batch_norm", (2**19 + 3, 3)),
+    ("batch_norm", (2**17 + 3, 2, 3)),
+    ("batch_norm", (1, 2, 2**20 + 3)),
+    ("group_norm", (2**16 + 3, 4, 3)),
+]
+
+
+@pytest.mark.parametrize(("name", "shape"), LONG_SUMS)
+def test_long_sums_do_not_drift(native_backend, name, shape):
+    # Terms of few values make every rounding error lean the same way. The gradient follows the
+    # input, so that the sums grow with their length and do not cancel.
+    call = OP[name].call(shape, device=native_backend.device)
+    call = call.map(lambda x: (x > 0) * 1.3 + 0.1, FULL_SIZE)
+    call.input[..., 0] += 0.7
+    parity.check(call, [(parity.random_grads(call)[0] > 1) * 0.7 + call.input / 3])
+
+
+@in_both_formats(rows("group_norm", "batch_norm"))
+def test_a_large_mean_in_an_image_that_is_split_between_workers(native_backend, op, arrange):
+    call = make(op, arrange, native_backend, shape=(1, 4, 301, 303))
+    parity.check(call.map(lambda x: x + 1e6, ["input"]))

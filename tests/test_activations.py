@@ -1,0 +1,92 @@
+"""Activations are right in their tails, at infinity and at NaN."""
+
+import numpy as np
+import pytest
+import torch
+
+import parity
+import reference
+import warpnorm
+from op_table import DTYPES, FUSED_KINDS, HALF_DTYPES, KINDS
+
+
+def plain(x, kind):
+    return warpnorm.activation(x, kind)
+
+
+def biased(x, kind):
+    return warpnorm.activation(x, kind, torch.zeros_like(x))
+
+
+def gated(x, kind):
+    return warpnorm.gated_activation(x, torch.ones_like(x), kind=kind)
+
+
+def fused(x, kind):
+    mean, variance = x.new_zeros(1), x.new_ones(1)
+    return warpnorm.batch_norm(x.view(1, 1, -1), mean, variance, eps=0, activation=kind).view(-1)
+
+
+FORMS = [(form, kind) for form in (plain, biased, gated) for kind in KINDS]
+EVERY_FORM = pytest.mark.parametrize(("form", "kind"), FORMS + [(fused, k) for k in FUSED_KINDS])
+
+
+def value_and_slope(form, kind, x):
+    x = x.detach().requires_grad_()
+    y = form(x, kind)
+    return parity.to_numpy(y), parity.to_numpy(*torch.autograd.grad(y, x, torch.ones_like(y)))
+
+
+@EVERY_FORM
+def test_fp32_values_keep_their_relative_accuracy_in_the_tails(backend, form, kind):
+    near_zero = torch.logspace(-30, 0, 200)
+    x = torch.cat([torch.linspace(-8, 8, 4001), near_zero, -near_zero]).to(backend.device)
+    value, slope = value_and_slope(form, kind, x)
+    want_value, want_slope = reference.ACTIVATIONS[kind](parity.to_numpy(x))
+    np.testing.assert_allclose(value, want_value, rtol=2e-5, atol=1e-38)
+    np.testing.assert_allclose(slope, want_slope, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_finite_half_value(native_backend, kind, dtype):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    x = x[x.isfinite()].to(native_backend.device)
+    wanted = reference.ACTIVATIONS[kind](parity.to_numpy(x))
+    for got, want in zip(value_and_slope(plain, kind, x), wanted, strict=True):
+        rounded = parity.to_numpy(torch.from_numpy(want).to(dtype))
+        np.testing.assert_allclose(got, rounded, rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@EVERY_FORM
+def test_limits_at_infinity_and_nan(backend, form, kind, dtype):
+    x = torch.tensor([-torch.inf, torch.inf, torch.nan, 0.0], dtype=dtype, device=backend.device)
+    value, slope = value_and_slope(form, kind, x)
+    np.testing.assert_array_equal(value, [0, np.inf, np.nan, 0])
+    at_infinity = np.inf if kind == "relu2" else 1
+    at_nan = 1 if kind == "relu" else np.nan  # ReLU passes the gradient, as torch's does.
+    np.testing.assert_array_equal(slope[:3], [0, at_infinity, at_nan])
+    assert slope[3] == pytest.approx(0 if kind.startswith("relu") else 0.5, abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "relu2"])
+def test_large_finite_values_saturate(backend, kind):
+    large = torch.logspace(2, 38, 73, device=backend.device)
+    value, slope = value_and_slope(plain, kind, torch.cat([large, -large]))
+    want = parity.to_numpy(torch.cat([large, 0 * large]))
+    np.testing.assert_allclose(value, want, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(slope, np.sign(want), rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+def test_a_nan_with_any_payload_survives_rounding_to_a_half_type(backend, dtype):
+    payloads = torch.tensor([0x7FFFFFFF, 0x7F800001, -1], dtype=torch.int32).view(torch.float32)
+    x = torch.zeros(3, dtype=dtype, device=backend.device)
+    assert warpnorm.activation(x, "relu", payloads.to(backend.device)).isnan().all()
+
+
+def test_a_gate_and_its_product_are_not_rounded_apart(backend):
+    # relu2(300) overflows float16, and the product does not.
+    gate, up = torch.tensor([[300.0], [2.0**-10]], dtype=torch.float16, device=backend.device)
+    assert warpnorm.gated_activation(gate, up, kind="relu2").item() == pytest.approx(87.89, 1e-3)

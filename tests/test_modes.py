@@ -1,0 +1,132 @@
+"""Autocast, inference mode, the meta device, threads and worker processes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
+
+import parity
+import warpnorm
+from op_table import FULL_SIZE, HALF_DTYPES, OP, OPS, channels_last, family
+
+
+def torch_equivalent(op, call):
+    """torch's own function on the call's input, for the type that it returns."""
+    x = call.input
+    if op.family == "weight":
+        return torch._weight_norm(**call.arguments)
+    if op.family == "pointwise":
+        return F.silu(x)
+    ignored = ("residual", "activation")
+    arguments = {name: x for name, x in call.arguments.items() if name not in ignored}
+    return getattr(F, op.function.removeprefix("add_"))(**arguments)
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("half", HALF_DTYPES)
+@pytest.mark.parametrize("op", OPS)
+def test_autocast_returns_the_type_that_torch_does(device, op, half):
+    for dtype in (half, torch.float32):
+        dtypes = {} if op.family == "weight" else dict.fromkeys(FULL_SIZE, dtype)
+        call = op.call(None, torch.float32, device, **dtypes).with_leaves()
+        want = torch.from_numpy(parity.expect(call)[0]["output"])
+        with torch.autocast(device, half):
+            output = call()[0]
+            assert output.dtype == torch_equivalent(op, call.map(torch.clone)).dtype
+        error = parity.error(parity.to_numpy(output), want.numpy())
+        assert error <= parity.TOLERANCE[output.dtype]
+        output.sum().backward()
+        assert all(x.grad.dtype == x.dtype for x in call.differentiable.values())
+
+
+@pytest.mark.parametrize("op", family("row"))
+def test_out_dtype_overrides_autocast(device, op):
+    for out_dtype in (torch.bfloat16, torch.float32):
+        with torch.autocast(device, torch.bfloat16):
+            parity.check(op.using(out_dtype=out_dtype).call(None, torch.bfloat16, device))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_inference_mode(device, op):
+    want = parity.run(op.call(device=device), wrt=[])
+    made_outside = op.call(device=device).with_leaves()
+    with torch.inference_mode():
+        for call in (made_outside, op.call(device=device)):
+            parity.assert_same_bits(parity.run(call, wrt=[]), want)
+
+
+@pytest.mark.parametrize(
+    "arrange", [torch.Tensor.contiguous, channels_last, torch.Tensor.mT.__get__]
+)
+@pytest.mark.parametrize("op", OPS)
+def test_the_meta_device_predicts_shapes_types_and_strides(op, arrange):
+    def described(device):
+        call = op.call((2, 6, 4, 4), torch.bfloat16, device, weight=torch.float32)
+        if "up" in call.tensors or "gate" not in call.tensors:
+            call = call.map(arrange, FULL_SIZE)
+        return {name: (x.shape, x.dtype, x.stride()) for name, x in parity.run(call).items()}
+
+    assert described("meta") == described("cpu")
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_tensor_subclass_is_kept_and_a_function_mode_sees_the_op(op):
+    class Tagged(torch.Tensor):
+        pass
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    call, seen = op.call(), []
+    assert type(call.map(lambda x: x.as_subclass(Tagged))()[0]) is Tagged
+    with Recorder():
+        call()
+    assert any(op.function in name for name in seen)
+
+
+def test_calls_from_several_python_threads(device):
+    def work(op):
+        return parity.run(op.call((8, 32, 300), device=device))
+
+    want = [work(op) for op in OPS]
+    with ThreadPoolExecutor(4) as pool:
+        for got, expected in zip(pool.map(work, OPS * 3), want * 3, strict=True):
+            parity.assert_same_bits(got, expected)
+
+
+def normalize(batch):
+    return warpnorm.layer_norm(warpnorm.gelu(torch.stack(batch)), (4096,))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_calls_from_dataloader_workers(set_threads, start):
+    set_threads(2)
+    data = torch.randn(128, 4096)
+    want = normalize(list(data))  # Starts the thread pool, which a forked child does not inherit.
+    loader = DataLoader(
+        data, 64, num_workers=1, collate_fn=normalize, multiprocessing_context=start
+    )
+    assert torch.equal(torch.cat(list(loader)), want)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_dispatcher_op_equals_the_python_function(op):
+    call = op.call()
+    got = getattr(torch.ops.warpnorm, op.function)(**call.map(torch.clone).arguments)
+    assert all(map(torch.equal, got if isinstance(got, tuple) else [got], call()))
+
+
+def test_deterministic_algorithms_are_satisfied(device):
+    # This mode also fills new tensors with NaN, so it shows any element that is left unwritten.
+    torch.use_deterministic_algorithms(True)
+    try:
+        for op in [*OPS, OP["layer_norm"].using("input bias")]:
+            parity.check(op.call(device=device))
+    finally:
+        torch.use_deterministic_algorithms(False)

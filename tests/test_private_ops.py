@@ -1,0 +1,85 @@
+"""The private ops, which compiled graphs call directly, check their own arguments."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import parity
+from op_table import OP, rows
+
+SAMPLES = [
+    *rows("rms_norm", "add_layer_norm", "group_norm_silu", "batch_norm", "batch_norm_eval"),
+    *rows("weight_norm_dim1", "activation", "swiglu", "swiglu_packed"),
+]
+
+
+def private_calls(op, device="cpu"):
+    """The private ops, with their arguments, that a forward and backward pass goes through."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "warpnorm":
+                calls.append((func, [x.detach() if torch.is_tensor(x) else x for x in args]))
+            return func(*args, **(kwargs or {}))
+
+    call = op.call(device=device)
+    with Recorder():
+        parity.run(call)
+    assert len(calls) >= 2
+    return calls
+
+
+def with_one_replaced(args, kind, replacements):
+    for i, arg in enumerate(args):
+        if type(arg) is kind:
+            yield from ([*args[:i], other, *args[i + 1 :]] for other in replacements(arg))
+
+
+@pytest.mark.parametrize("op", SAMPLES)
+def test_a_tensor_that_does_not_fit_the_others_is_refused(device, op):
+    def misfits(x):
+        shorter = [x.narrow(dim, 0, x.shape[dim] - 1) for dim in (-1, 1 % x.dim())]
+        return [*shorter, x.new_empty(0), x.new_ones(()), x.double(), x.byte(), x.to("meta"), None]
+
+    for func, args in private_calls(op, device):
+        names = [argument.name for argument in func._schema.arguments]
+        if sum(map(torch.is_tensor, args)) == 1:
+            continue
+        for spoiled in with_one_replaced(args, torch.Tensor, misfits):
+            (i,) = (i for i, (a, b) in enumerate(zip(args, spoiled, strict=True)) if a is not b)
+            if spoiled[i] is None and "Optional" in str(func._schema.arguments[i].type):
+                continue
+            if names[i] == "input" and is_another_batch(args[i], spoiled[i], func):
+                continue
+            with pytest.raises((RuntimeError, IndexError)):
+                func(*spoiled)
+
+
+def is_another_batch(input, other, func):
+    """In forward, the input's other sizes may be tied to nothing else."""
+    same_kind = other is not None and (other.dtype, other.device) == (input.dtype, input.device)
+    return same_kind and other.dim() == input.dim() and "backward" not in func.name()
+
+
+@pytest.mark.parametrize("op", SAMPLES)
+def test_a_size_or_name_out_of_range_is_refused(device, op):
+    for func, args in private_calls(op, device):
+        for spoiled in (
+            *with_one_replaced(args, int, lambda _: [-1, 0]),
+            *with_one_replaced(args, str, lambda _: ["", "unknown"]),
+        ):
+            with pytest.raises(RuntimeError):
+                func(*spoiled)
+
+
+@pytest.mark.parametrize("op", SAMPLES)
+def test_opcheck(device, op):
+    for func, args in private_calls(op, device):
+        torch.library.opcheck(func, tuple(args), test_utils=("test_schema", "test_faketensor"))
+
+
+def test_a_raw_batch_norm_with_an_empty_running_var_is_refused():
+    arguments = OP["batch_norm"].call().replace(running_var=torch.ones(0)).arguments
+    with pytest.raises(RuntimeError, match="running_var"):
+        torch.ops.warpnorm.batch_norm(**arguments)

@@ -1,0 +1,90 @@
+"""From no elements to more than 2^31."""
+
+import math
+import os
+import sys
+
+import pytest
+import torch
+
+import parity
+import probes
+from op_table import FULL_SIZE, OP, OPS, RUNNING, channels_last, family, rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("op", family("row", "channel", "pointwise"))
+def test_an_empty_batch_gives_empty_outputs_and_zero_parameter_gradients(backend, op, dtype):
+    call = op.call((0, 6, 5), dtype, backend.device)
+    statistics = {name: call[name].clone() for name in RUNNING if name in call.tensors}
+    results = parity.check(call)
+    parity.assert_same_bits({name: call[name] for name in statistics}, statistics)
+    assert not any(x.any() for name, x in results.items() if name.startswith("grad_"))
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 5), (2, 6, 0)])
+@pytest.mark.parametrize("op", OPS)
+def test_any_other_dimension_may_be_empty(device, op, shape):
+    call = op.call(shape, device=device)
+    statistics = {name: call[name].clone() for name in RUNNING if name in call.tensors}
+    results = parity.run(call)
+    assert results["output"].shape == shape
+    parity.assert_same_bits({name: call[name] for name in statistics}, statistics)
+    for name, tensor in call.differentiable.items():
+        assert torch.equal(results[f"grad_{name}"], torch.zeros_like(tensor)), name
+
+
+MANY = 65536 + 5  # Past the limit of a CUDA grid's second and third dimensions.
+
+
+@pytest.mark.parametrize("op", rows("add_layer_norm", "rms_norm", "activation", "weight_norm"))
+def test_more_than_65535_rows(native_backend, op):
+    parity.check(op.call((MANY, 8), device=native_backend.device))
+
+
+@pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("shape", [(MANY, 2, 6), (1, 2 * MANY, 6)])
+@pytest.mark.parametrize("op", rows("group_norm", "instance_norm", "batch_norm"))
+def test_more_than_65535_samples_or_channels(native_backend, op, shape, arrange):
+    parity.check(op.call(shape, device=native_backend.device).map(arrange, ["input"]))
+
+
+def huge_zeros(shape, device):
+    if device != "cpu":
+        return torch.zeros(shape, dtype=torch.bfloat16, device=device)
+    if sys.platform != "linux" or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12e9:
+        pytest.skip("needs Linux and 12 GB of memory")
+    return probes.untouched_zeros(shape, torch.bfloat16)
+
+
+@pytest.mark.parametrize("op", rows("add_layer_norm", "activation", "swiglu_packed"))
+def test_rows_at_offsets_past_two_to_the_31(device, op):
+    def spread(x):
+        return huge_zeros((3, 2**30 + 8), device)[:, -x.shape[1] :].copy_(x)
+
+    call = op.call((3, 40), torch.bfloat16, device)
+    parity.check(call.map(spread, FULL_SIZE), [spread(g) for g in parity.random_grads(call)])
+
+
+@pytest.mark.parametrize(
+    ("name", "sample"), [("layer_norm", (4096,)), ("group_norm", (8, 8192)), ("silu", (4096,))]
+)
+def test_more_than_two_to_the_31_elements(device, name, sample):
+    def at_the_end(x):
+        huge = huge_zeros((2**31 // math.prod(sample) + len(x), *sample), device)
+        huge[-len(x) :] = x
+        return huge
+
+    small = OP[name].call((3, *sample), torch.bfloat16, device)
+    (grad,) = parity.random_grads(small)
+    want = parity.check(small, [grad])
+
+    call = small.map(at_the_end, ["input"]).with_leaves()
+    (output,) = call()
+    torch.testing.assert_close(output[-3:], want["output"])
+    result = torch.autograd.graph.get_gradient_edge(output)
+    del output  # Hold one full-size tensor at a time.
+    leaves = call.differentiable
+    found = torch.autograd.grad([result], [*leaves.values()], [at_the_end(grad)])
+    for leaf, got in zip(leaves, found, strict=True):
+        torch.testing.assert_close(got[-3:] if leaf == "input" else got, want[f"grad_{leaf}"])
