@@ -31,6 +31,8 @@ def test_kernels_run_on_the_current_stream(op, shape):
     want = parity.run(source.map(torch.clone), grads)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
+        # Fill this stream's memory pool first: cudaMalloc may put all streams in order.
+        parity.run(call.map(torch.clone), grads)
         torch.cuda._sleep(BUSY_CYCLES)
         copy_into(call, source)
         got = parity.run(call, grads)
