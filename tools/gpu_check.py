@@ -62,7 +62,7 @@ REHEARSAL_SHAPES = "8x64 1x32x4x4"
 
 
 @dataclass(frozen=True)
-class Session:
+class Context:
     """What one stage has to work with."""
 
     folder: Path
@@ -113,61 +113,61 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def build(session: Session) -> bool:
+def build(context: Context) -> bool:
     variables = {"WARPNORM_CUDA": "1"} | (
-        {"TORCH_CUDA_ARCH_LIST": "9.0"} if session.rehearse else {}
+        {"TORCH_CUDA_ARCH_LIST": "9.0"} if context.rehearse else {}
     )
-    built = session.run(sys.executable, "setup.py", "build_ext", "--inplace", **variables)
-    return built and session.run(sys.executable, "-m", "warpnorm")
+    built = context.run(sys.executable, "setup.py", "build_ext", "--inplace", **variables)
+    return built and context.run(sys.executable, "-m", "warpnorm")
 
 
-def tests(session: Session) -> bool:
-    return session.run(*session.pytest(f"--junitxml={session.folder / 'tests.xml'}"))
+def tests(context: Context) -> bool:
+    return context.run(*context.pytest(f"--junitxml={context.folder / 'tests.xml'}"))
 
 
-def sanitize(session: Session, tool: str) -> bool:
+def sanitize(context: Context, tool: str) -> bool:
     """Runs every kernel variant once."""
     sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=warpnorm"
-    return session.run(
-        *([] if session.rehearse else sanitizer.split()),
-        *session.pytest("tests/cuda/test_variants.py", "-k", "every_variant_matches"),
+    return context.run(
+        *([] if context.rehearse else sanitizer.split()),
+        *context.pytest("tests/cuda/test_variants.py", "-k", "every_variant_matches"),
         PYTORCH_NO_CUDA_MEMORY_CACHING="1",  # Or an overrun would land in torch's own pool.
     )
 
 
-def benchmark(session: Session) -> bool:
+def benchmark(context: Context) -> bool:
     """One large case of each family against every peer, then more shapes against eager alone."""
     headline, grid = "32768x4096 16x320x128x128", "1x4096 524288x128 32768x16384 4096x65536"
-    if session.rehearse:
+    if context.rehearse:
         headline = grid = REHEARSAL_SHAPES
     runs = {
         "headline": f"--op layer_norm rms_norm swiglu group_norm_silu --shape {headline}",
         "shapes": f"--op *layer_norm *rms_norm gelu weight_norm --peers eager --shape {grid}",
     }
     common = "--dtype bf16 --seconds 0.05"
-    outcomes = [session.benchmark(name, f"{options} {common}") for name, options in runs.items()]
+    outcomes = [context.benchmark(name, f"{options} {common}") for name, options in runs.items()]
     return all(outcomes)
 
 
-def sweep(session: Session) -> bool:
+def sweep(context: Context) -> bool:
     """Times other launch plans, and tabulates them against the default in sweep.txt."""
     passed = True
-    with (session.folder / "sweep.txt").open("w") as table:
+    with (context.folder / "sweep.txt").open("w") as table:
         print("Time with each setting over time with the defaults: below 1 is better.", file=table)
         for each in SWEEPS:
-            shapes = REHEARSAL_SHAPES if session.rehearse else each.shapes
+            shapes = REHEARSAL_SHAPES if context.rehearse else each.shapes
             options = f"{each.cases} --shape {shapes} --dtype bf16 --seconds 0.03 --peers"
             default: dict[str, float] = {}
             for setting in ["", *each.settings.split()]:
                 name = f"sweep-{each.name}-{setting or 'default'}".replace("=", "").replace(
                     ",", "-"
                 )
-                if not session.benchmark(name, options, WARPNORM_CUDA_TUNING=setting):
+                if not context.benchmark(name, options, WARPNORM_CUDA_TUNING=setting):
                     passed = False
                 elif not setting:
-                    default = times(session.folder / f"{name}.json")
+                    default = times(context.folder / f"{name}.json")
                 elif default:
-                    for case, seconds in times(session.folder / f"{name}.json").items():
+                    for case, seconds in times(context.folder / f"{name}.json").items():
                         print(f"{setting:<40}{case:<64}{seconds / default[case]:.3f}", file=table)
     return passed
 
@@ -182,23 +182,23 @@ def times(results: Path) -> dict[str, float]:
 
 
 # Each stage's share of the time. What a stage leaves unused passes to those after it.
-STAGES: dict[str, tuple[Callable[[Session], bool], int]] = {
+STAGES: dict[str, tuple[Callable[[Context], bool], int]] = {
     "build": (build, 130),
     "tests": (tests, 90),
-    "memcheck": (lambda session: sanitize(session, "memcheck"), 35),
-    "racecheck": (lambda session: sanitize(session, "racecheck"), 45),
+    "memcheck": (lambda context: sanitize(context, "memcheck"), 35),
+    "racecheck": (lambda context: sanitize(context, "racecheck"), 45),
     "benchmark": (benchmark, 90),
     "sweep": (sweep, 90),
 }
 
 
-def run_stage(stage: Callable[[Session], bool], session: Session) -> str:
+def run_stage(stage: Callable[[Context], bool], context: Context) -> str:
     try:
-        return "passed" if stage(session) else "failed"
+        return "passed" if stage(context) else "failed"
     except subprocess.TimeoutExpired:
         return "timed out"
     except OSError as error:  # Such as a tool that is not installed.
-        print(error, file=session.log)
+        print(error, file=context.log)
         return "failed"
 
 
@@ -221,7 +221,7 @@ def main(arguments: list[str] | None = None) -> int:
         deadline += share * seconds_per_share
         start = time.monotonic()
         with (folder / f"{name}.log").open("w") as log:
-            outcome = run_stage(stage, Session(folder, log, deadline, options.rehearse))
+            outcome = run_stage(stage, Context(folder, log, deadline, options.rehearse))
         seconds = round(time.monotonic() - start)
         print(f"{name:<10}{outcome:<10}{seconds:>4} s  {log.name}", flush=True)
         summary[name] = {"outcome": outcome, "seconds": seconds}

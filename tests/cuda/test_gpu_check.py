@@ -7,7 +7,7 @@ import gpu_check
 
 
 def python(code):
-    return lambda session: session.run(sys.executable, "-c", code), 1
+    return lambda context: context.run(sys.executable, "-c", code), 1
 
 
 def check(monkeypatch, folder, stages, *arguments):
@@ -20,7 +20,7 @@ def check(monkeypatch, folder, stages, *arguments):
 def test_a_failing_stage_does_not_stop_the_rest(monkeypatch, tmp_path):
     stages = {
         "fails": python("raise SystemExit('broken')"),
-        "missing": (lambda session: session.run(tmp_path / "no-such-tool"), 1),
+        "missing": (lambda context: context.run(tmp_path / "no-such-tool"), 1),
         "passes": python("print('fine')"),
     }
     outcomes = {"fails": "failed", "missing": "failed", "passes": "passed"}

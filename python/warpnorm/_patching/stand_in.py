@@ -10,7 +10,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from warpnorm._patching.facts import Fact, Facts
