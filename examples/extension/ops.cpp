@@ -22,6 +22,7 @@ cudaError_t launch_row_deviation(const float* x, float* deviation, int64_t rows,
 
 static at::Tensor row_deviation(const at::Tensor& x) {
   TORCH_CHECK(x.dim() == 2 && x.numel() > 0, "expected a non-empty matrix, but got ", x.sizes());
+  TORCH_CHECK(x.size(0) <= INT32_MAX, x.size(0), " rows are more than a grid holds");
   const c10::cuda::CUDAGuard guard(x.device());
   const at::Tensor rows = x.contiguous(), deviation = x.new_empty({x.size(0)});
   C10_CUDA_CHECK(launch_row_deviation(rows.const_data_ptr<float>(), deviation.data_ptr<float>(),

@@ -128,7 +128,7 @@ __device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, int64_t co
     const Sums<T> own = sums_about(result.pivot);
     T totals[] = {own.values, own.squares};
     scope.sum(totals);
-    result.correction = totals[0] * share;
+    result.correction = nan_if_infinite(totals[0] * share);
     const T shift = result.correction * result.correction;
     result.variance = nan_if_infinite(totals[1] * share) - shift;
     const bool cancelled = shift > 4 * result.variance;
