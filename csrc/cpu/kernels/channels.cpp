@@ -15,8 +15,8 @@ enum Coefficient : uint8_t { kPivot, kScale, kShift, kWeight, kRstd, kOffset, kS
 
 template <typename T>
 WARPNORM_KERNEL void measure(const ChannelForward& args, const Unit<AccOf<T>>& unit, Slice slice,
-                             Table<AccOf<T>> partials) {
-  SliceWalk(args, unit, slice).measure(partials, Span<T>(args.input, slice.offset));
+                             int64_t pooled, Table<AccOf<T>> partials) {
+  SliceWalk(args, unit, slice).pooling(pooled).measure(partials, Span<T>(args.input, slice.offset));
 }
 
 template <typename T, typename Formula>
@@ -103,14 +103,15 @@ WARPNORM_KERNEL void merge_moments(const ChannelForward& args, const Tiling& til
   const auto size = static_cast<double>(tiling.group_size);
   const double share = 1 / size;
   GroupStats<Acc>* stats = stats_of(args, tiling, unit);
-  for (int64_t first = 0; first < unit.channels; first += tiling.group_channels, ++stats) {
+  const int64_t pieces = tiling.group_channels / tiling.pooled;
+  for (int64_t first = 0; first * tiling.pooled < unit.channels; first += pieces, ++stats) {
     const double origin = double{unit.partials(0)[2][first]} + unit.partials(0)[0][first];
     Sums<double> sums{};
     for (int64_t index = 0; index < tiling.slices; ++index) {
       const Slice slice = tiling.slice(unit, index);
       const Table<Acc> partials = unit.partials(index);
-      const auto count = static_cast<double>(slice.samples * slice.positions);
-      for (int64_t c = first; c < first + tiling.group_channels; ++c) {
+      const auto count = static_cast<double>(slice.samples * slice.positions * tiling.pooled);
+      for (int64_t c = first; c < first + pieces; ++c) {
         const double delta = (partials[2][c] - origin) + partials[0][c];
         sums += {count * delta, count * (partials[1][c] + delta * delta)};
       }
@@ -208,7 +209,7 @@ void forward(const ChannelForward& args, Runtime& runtime) {
   tiling.run<Acc>(runtime, [&](const auto& for_each_unit, const auto& for_each_slice) {
     if (!given) {
       for_each_slice([&](const Unit<Acc>& unit, int64_t index) {
-        measure<T>(args, unit, tiling.slice(unit, index), unit.partials(index));
+        measure<T>(args, unit, tiling.slice(unit, index), tiling.pooled, unit.partials(index));
       });
     }
     for_each_unit([&](const Unit<Acc>& unit) {

@@ -26,6 +26,15 @@ class SliceWalk {
         sample_stride_(args.channels * args.positions),
         channels_last_(args.channels_last) {}
 
+  // The same elements, with each `count` whole contiguous channels taken as one.
+  SliceWalk pooling(int64_t count) const {
+    SliceWalk walk = *this;
+    walk.channels_ /= count;
+    walk.positions_ *= count;
+    walk.channel_stride_ *= count;
+    return walk;
+  }
+
   // How far ahead of an element, in elements, lies one that is worth prefetching.
   int64_t ahead() const {
     if (channels_last_) return kRowsTogether * channels_;

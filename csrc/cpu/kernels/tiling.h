@@ -66,6 +66,7 @@ class Tiling {
     spans_ = ceil_div(args.channels, span_);
     position_slices_ = ceil_div(args.positions, slice_positions_);
     slices = position_slices_ * ceil_div(unit_samples, slice_samples_);
+    if (!args.channels_last && slices == 1) pooled = group_channels;
   }
 
   template <typename Acc>
@@ -161,6 +162,7 @@ class Tiling {
   int64_t group_channels, group_size;
   RowBlocks blocks;
   int64_t slices = 0;  // To a unit.
+  int64_t pooled = 1;  // Adjacent channels of a group that forward measures as one.
 };
 
 }  // namespace warpnorm::cpu::WARPNORM_ISA
