@@ -61,7 +61,7 @@ TilePlan plan_tiles(int64_t rows, int64_t width, Packing packing, int max_packs,
                     int block) {
   constexpr int64_t kMinTeam = 4;  // 64 adjacent bytes, the unit of a DRAM access.
   const int64_t packs = width / packing.size;
-  TilePlan plan{.packing = packing, .tiles = ceil_div(packs, max_packs * max_team)};
+  TilePlan plan{.packing = packing, .tiles = ceil_div(packs, int64_t{max_packs} * max_team)};
   const int team =
       team_of(std::max(ceil_div(packs, plan.tiles * max_packs), std::min(packs, kMinTeam)));
   plan.packs = ceil_div(packs, plan.tiles * team);
@@ -94,7 +94,7 @@ void add_column_sums(TilePlan& plan, int sets, const Device& device) {
       std::min(kBackwardThreads / threads,
                (device.shared_bytes + kReservedBytes) / (launch.shared_bytes + kReservedBytes));
   const int64_t parts = parts_for_whole_waves(plan.tiles, ceil_div(plan.row_blocks, kMaxTerms),
-                                              resident * device.multiprocessors);
+                                              int64_t{resident} * device.multiprocessors);
   plan.row_blocks = std::min(plan.row_blocks, parts);
   launch.blocks = plan.row_blocks * plan.tiles;
 }
@@ -102,7 +102,7 @@ void add_column_sums(TilePlan& plan, int sets, const Device& device) {
 TilePlan plan_pointwise(const Pointwise& args, Packing packing, const Device& device) {
   // A small call is all latency, so it is spread over as many threads as possible.
   const bool small =
-      args.rows * args.width / packing.size <= device.multiprocessors * kBackwardThreads;
+      args.rows * args.width / packing.size <= int64_t{device.multiprocessors} * kBackwardThreads;
   const int block = device.tuning.pointwise_block;
   const int packs = small ? 1 : device.tuning.pointwise_packs;
   return plan_tiles(args.rows, args.width, packing, packs, block, block);
@@ -112,8 +112,8 @@ TilePlan plan_pointwise(const Pointwise& args, Packing packing, const Device& de
 
 // Cuts the series so that each of `lanes` threads takes from `min_steps` to kMaxTerms steps.
 void cut_slices(ChannelPlan& plan, int64_t tasks, int lanes, int min_steps, int64_t wave) {
-  const int64_t fewest = ceil_div(plan.length, lanes * kMaxTerms);
-  const int64_t most = ceil_div(plan.length, lanes * min_steps);
+  const int64_t fewest = ceil_div(plan.length, int64_t{lanes} * kMaxTerms);
+  const int64_t most = ceil_div(plan.length, int64_t{lanes} * min_steps);
   const int64_t slices = std::min(most, parts_for_whole_waves(tasks, fewest, wave));
   plan.slice_length = ceil_div(plan.length, slices * lanes) * lanes;
   plan.slices = ceil_div(plan.length, plan.slice_length);
@@ -134,7 +134,7 @@ void plan_interleaved(ChannelPlan& plan, const ChannelNorm& args, int resident_t
   launch.shared_bytes = kStagedValues * launch.threads_x * launch.threads_y * plan.packing.size *
                         accumulator_bytes(plan.packing);
   cut_slices(plan, args.samples * plan.tiles, launch.threads_y, device.tuning.interleaved_steps,
-             resident_threads / kBlockThreads * device.multiprocessors);
+             int64_t{resident_threads} / kBlockThreads * device.multiprocessors);
   launch.blocks = args.samples * plan.slices * plan.tiles;
 }
 
@@ -152,7 +152,7 @@ void plan_planar(ChannelPlan& plan, const ChannelNorm& args, int resident_thread
   plan.step_runs = team / plan.run_packs;
   plan.step_packs = team % plan.run_packs;
   cut_slices(plan, plan.series, team, device.tuning.planar_steps,
-             resident_threads / team * device.multiprocessors);
+             int64_t{resident_threads} / team * device.multiprocessors);
   plan.launch = launch_teams(plan.series * plan.slices, team, device.tuning.row_block);
   plan.fused = plan.slices == 1 && plan.series == plan.groups && args.reduction != Reduction::Given;
 }
