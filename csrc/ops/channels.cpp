@@ -158,6 +158,7 @@ std::tuple<Tensor, Tensor, Tensor> channel_norm_backward(
 
 // `count` is the number of values behind each variance.
 void update_running_stats(const Tensor& mean, const Tensor& variance, const Tensor& stats,
+                          // NOLINTNEXTLINE(performance-unnecessary-value-param): torch's convention
                           double momentum, c10::SymInt count) {
   TORCH_CHECK(variance.defined() && stats.dim() == 3 && count > 1,
               "warpnorm: cannot update running statistics from stats of shape ", stats.sym_sizes(),
