@@ -85,7 +85,9 @@ def checkout(tmp_path, monkeypatch):
 
 @pytest.mark.packaging
 def test_pip_builds_a_git_url_against_the_installed_torch(environment, checkout):
-    environment.pip("install", f"git+{checkout.as_uri()}")
+    # Unless forced, pip would be content with a borrowed warpnorm of the same version.
+    environment.pip("install", "--force-reinstall", "--no-deps", f"git+{checkout.as_uri()}")
+    environment.pip("install", "--no-index", "warpnorm")  # The installed torch meets its needs.
     environment.assert_works()
 
 
