@@ -196,6 +196,9 @@ Pair call_channel_norm(const Tensor& input, const OptionalTensor& weight,
 
 // ---- Plain definition ----
 
+// The dimensions of [samples, groups, group size] that a statistic of the whole batch reduces.
+constexpr std::array<int64_t, 2> kBatchDims{0, 2};
+
 // The statistics come as [samples or 1, groups, 1]. `xhat` is the final output.
 plain::Normalised plain_channel_norm(const Tensor& input, const Tensor& weight, const Tensor& bias,
                                      const Tensor& mean, const Tensor& variance,
@@ -212,9 +215,9 @@ plain::Normalised plain_channel_norm(const Tensor& input, const Tensor& weight, 
   } else if (options.reduction == Reduction::Group) {
     result = plain::normalise(x, {2}, true, options.eps);
   } else if (options.reduction == Reduction::Batch) {
-    result = plain::normalise(x, {0, 2}, true, options.eps);
+    result = plain::normalise(x, kBatchDims, true, options.eps);
   } else {
-    result.xhat = plain::divide_by_root(x, x.square().sum({0, 2}, /*keepdim=*/true));
+    result.xhat = plain::divide_by_root(x, x.square().sum(kBatchDims, /*keepdim=*/true));
   }
   Tensor y = result.xhat.reshape_symint({samples, channels, positions});
   if (weight.defined()) y = y * per_channel(weight);
@@ -226,7 +229,7 @@ plain::Normalised plain_channel_norm(const Tensor& input, const Tensor& weight, 
 
 void plain_update(const Tensor& running, const Tensor& statistic, double momentum) {
   const Tensor old = running.detach();
-  old.copy_(plain::widen(old) * (1 - momentum) + statistic.detach().mean({0, 2}) * momentum);
+  old.copy_(plain::widen(old) * (1 - momentum) + statistic.detach().mean(kBatchDims) * momentum);
 }
 
 // ---- Autograd ----
