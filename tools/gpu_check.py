@@ -122,7 +122,9 @@ def build(context: Context) -> bool:
 
 
 def tests(context: Context) -> bool:
-    return context.run(*context.pytest(f"--junitxml={context.folder / 'tests.xml'}"))
+    """A missing package, such as transformers, fails the stage but lets the other tests run."""
+    report = f"--junitxml={context.folder / 'tests.xml'}"
+    return context.run(*context.pytest(report, "--continue-on-collection-errors"))
 
 
 def sanitize(context: Context, tool: str) -> bool:
