@@ -71,6 +71,7 @@ def library(with_cuda: bool) -> Extension:
         runtime_library_dirs=["$ORIGIN/../../torch/lib"],
     )
     extension.libraries.remove("torch_python")
+    extension.libraries.remove("torch")  # It only gathers the others, and C++ programs skip it.
     return extension
 
 
