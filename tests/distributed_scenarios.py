@@ -117,6 +117,18 @@ def batch_and_sequence_shards_need_no_communication(mesh):
 
 
 @scenario
+def trainable_parameters_serve_for_inference(mesh):
+    x, weight = torch.randn(SHAPE), torch.randn(WIDTH)
+    expected = warpnorm.rms_norm(x, WIDTH, weight)
+    for placement in (Replicate(), Shard(0)):
+        parts = distribute(x, mesh, SEQUENCE), distribute(weight, mesh, placement).requires_grad_()
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                output = warpnorm.rms_norm(parts[0], WIDTH, parts[1])
+                assert_close(output.full_tensor(), expected)
+
+
+@scenario
 def activations_keep_feature_shards(mesh):
     for function, tensors, parameters in ACTIVATIONS:
         outputs, grads, collectives = compare(
@@ -332,7 +344,7 @@ def tensor_and_sequence_parallel_training_matches_one_process(mesh):
     )
     plan = {
         "0": SequenceParallel(),
-        "1": ColwiseParallel(use_local_output=False),
+        "1": ColwiseParallel(input_layouts=SEQUENCE, use_local_output=False),
         "3": RowwiseParallel(),
     }
     parallel = parallelize_module(copy.deepcopy(single), mesh, plan)

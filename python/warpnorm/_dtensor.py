@@ -72,6 +72,11 @@ def first_free_shard(placements: Sequence[Placement], free_dims: int) -> Placeme
     return next((p for p in placements if type(p) is Shard and p.dim < free_dims), Replicate())
 
 
+def local_part(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
+    # This runs below autograd, where torch 2.11 cannot redistribute a tensor that requires grad.
+    return tensor.detach().redistribute(placements=placements).to_local()
+
+
 def on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -105,7 +110,7 @@ def dispatch(rule: Rule, cls: type, op: Any, types: Any, args: Any, kwargs: Any)
         parts = tuple(x if x is None else torch.empty(0, dtype=x.dtype) for x in wholes)
     else:
         local = {
-            name: tensor.redistribute(mesh, shared if name in PARAMETERS else layout).to_local()
+            name: local_part(tensor, shared if name in PARAMETERS else layout)
             for name, tensor in operands.items()
         }
         parts = as_tuple(op(**call | local))
