@@ -7,7 +7,7 @@ of those is computed where it lies, and any other placement is replicated first.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ def first_free_shard(placements: Sequence[Placement], free_dims: int) -> Placeme
 
 def local_part(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
     # This runs below autograd, where torch 2.11 cannot redistribute a tensor that requires grad.
-    return tensor.detach().redistribute(placements=placements).to_local()
+    return cast(DTensor, tensor.detach()).redistribute(placements=placements).to_local()
 
 
 def on_meta(tensor: Tensor) -> Tensor:
