@@ -22,6 +22,11 @@ settings.load_profile("seeded")
 
 INSTRUCTION_SETS = list(torch.ops.warpnorm._instruction_sets())
 HOST_RUNNER = [pytest.param("host_runner", marks=pytest.mark.host_runner)]
+# The host runner with approximate instructions at each end of their error, and what runs there.
+ERRING = [
+    pytest.param(f"host_runner-{end}", marks=pytest.mark.host_runner) for end in ("low", "high")
+]
+ACCURACY_TESTS = ("test_activations",)
 GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
 
 
@@ -35,19 +40,30 @@ def _serve(name):
     if name == "cuda":
         yield Backend(name, "cuda")
         return
-    if name == "host_runner":
+    if name.startswith("host_runner"):
         import host_runner
 
         if not host_runner.available():
-            pytest.skip("the host runner needs g++ and the CUDA toolkit's headers")
-        host_runner.load()
+            pytest.skip("the host runner needs g++ and nvcc")
+        with host_runner.load().serving(error=name.partition("-")[2] or "none"):
+            yield Backend("host_runner", "cpu")
+        return
     previous = torch.ops.warpnorm._cpu_kernels()
     torch.ops.warpnorm._use_cpu_kernels(name)
     yield Backend(name, "cpu")
     torch.ops.warpnorm._use_cpu_kernels(previous)
 
 
-@pytest.fixture(params=INSTRUCTION_SETS + HOST_RUNNER + GPU)
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and all(mark.args[0] != "backend" for mark in marks):
+        erring = ERRING if metafunc.module.__name__ in ACCURACY_TESTS else []
+        metafunc.parametrize(
+            "backend", INSTRUCTION_SETS + HOST_RUNNER + erring + GPU, indirect=True
+        )
+
+
+@pytest.fixture
 def backend(request):
     """Each CPU instruction set, the CUDA kernels on the host runner, and a GPU if there is one."""
     yield from _serve(request.param)

@@ -1,102 +1,129 @@
 // Small kernels for the host runner: users of the public reduction header, and deliberate mistakes.
-#include <map>
+#include <cuda_pipeline_primitives.h>
 
-#include "cuda/launch.cuh"
 #include "warpnorm/reduce.cuh"
 
-namespace warpnorm::cuda {
-namespace {
+using namespace warpnorm;
+
+#define PROBE(name) extern "C" __global__ void name(const float* rows, int width, float* results)
+
+extern __shared__ __align__(16) float dynamic[];
 
 // Each team reduces a row, and each thread reports {sum, mean, variance, inverse RMS}.
 template <bool Warp>
-__global__ void reduce(int64_t, const float* rows, int width, float* results) {
+__device__ __forceinline__ void reduce(const float* rows, int width, float* results) {
   const float* row = rows + threadIdx.y * width;
   const auto sums_about = [&](float pivot) {
     Sums<float> sums;
-    for (int i = threadIdx.x; i < width; i += blockDim.x) sums.add(load(row + i) - pivot);
+    for (int i = threadIdx.x; i < width; i += blockDim.x) sums.add(row[i] - pivot);
     return sums;
   };
   const Sums<float> own = sums_about(0);
   const int lanes = blockDim.x;
-  float* scratch = shared_memory<float>();
+  __shared__ float scratch[kReduceScratch];
   const auto stats = Warp ? warp_mean_variance(width, sums_about, lanes)
                           : block_mean_variance(width, scratch, sums_about);
   float* result = results + 4 * (threadIdx.y * blockDim.x + threadIdx.x);
-  store(result, Warp ? warp_sum(own.values, lanes) : block_sum(own.values, scratch));
-  store(result + 1, stats.mean());
-  store(result + 2, stats.variance);
-  store(result + 3, Warp ? warp_inverse_rms(own.squares, width, 0.5f, lanes)
-                         : block_inverse_rms(own.squares, width, 0.5f, scratch));
+  result[0] = Warp ? warp_sum(own.values, lanes) : block_sum(own.values, scratch);
+  result[1] = stats.mean();
+  result[2] = stats.variance;
+  result[3] = Warp ? warp_inverse_rms(own.squares, width, 0.5f, lanes)
+                   : block_inverse_rms(own.squares, width, 0.5f, scratch);
 }
 
-__global__ void divergent_barrier(int64_t, const float*, int, float*) {
+PROBE(warp) { reduce<true>(rows, width, results); }
+PROBE(block) { reduce<false>(rows, width, results); }
+
+// ---- Right or wrong as `width` is 64 or not: each swaps the values of neighbouring threads ----
+
+PROBE(swap_in_shared) {
+  dynamic[threadIdx.x] = rows[threadIdx.x];
+  if (width == 64) __syncwarp();
+  results[4 * threadIdx.x] = dynamic[threadIdx.x ^ 1];
+}
+
+PROBE(swap_in_global) {
+  results[4 * threadIdx.x + 1] = rows[threadIdx.x];
+  if (width == 64) __syncwarp();
+  results[4 * threadIdx.x] = results[4 * (threadIdx.x ^ 1) + 1];
+}
+
+// Two groups of copies, of which the first is read. Other widths leave out one step each.
+PROBE(swap_by_copy) {
+  __pipeline_memcpy_async(dynamic + threadIdx.x, rows + threadIdx.x, sizeof(float));
+  if (width != 65) __pipeline_commit();
+  __pipeline_memcpy_async(dynamic + 32 + threadIdx.x, rows + 32 + threadIdx.x, sizeof(float));
+  __pipeline_commit();
+  if (width == 66) __syncwarp();
+  if (width != 67) __pipeline_wait_prior(1);
+  if (width != 66) __syncwarp();
+  results[4 * threadIdx.x] = dynamic[threadIdx.x ^ 1];
+  __pipeline_wait_prior(0);
+}
+
+// ---- Always wrong ----
+
+PROBE(divergent_barrier) {
   if (threadIdx.x < 32) __syncthreads();
 }
 
-__global__ void two_barriers(int64_t, const float*, int, float*) {
+PROBE(two_barriers) {
   if (threadIdx.x < 32) {
-    __syncthreads();
+    asm volatile("bar.sync 0;  // The comments keep the compiler from merging the two.");
   } else {
-    __syncthreads();
+    asm volatile("bar.sync 0;  // The other.");
   }
 }
 
-__global__ void divergent_shuffle(int64_t, const float*, int, float*) {
-  if (threadIdx.x != 5) warp_sum(1.0f);
+PROBE(divergent_shuffle) {
+  if (threadIdx.x != 5) results[threadIdx.x] = warp_sum(rows[0]);
 }
 
-__global__ void misaligned_load(int64_t, const float* rows, int, float*) {
-  load(reinterpret_cast<const float4*>(rows + 1));
+PROBE(overwrite_before_read) {
+  results[threadIdx.x] = dynamic[0];
+  if (threadIdx.x == 63) dynamic[0] = 1;
 }
 
-__global__ void write_to_input(int64_t, const float* rows, int, float*) {
-  store(const_cast<float*>(rows), 0.0f);
+PROBE(misaligned_load) {
+  *reinterpret_cast<float4*>(results) = *reinterpret_cast<const float4*>(rows + 1);
 }
 
-__global__ void shared_overrun(int64_t, const float*, int, float*) {
-  shared_memory<float>()[kReduceScratch] = 0;
+PROBE(misaligned_shared) {
+  *reinterpret_cast<float4*>(results) = *reinterpret_cast<float4*>(dynamic + width / 64);
 }
 
-__global__ void unwritten_shared(int64_t, const float*, int, float* results) {
-  store(results + threadIdx.x, shared_memory<float>()[0]);
+PROBE(read_past_the_end) { results[0] = rows[width]; }
+PROBE(write_to_input) { *const_cast<float*>(rows) = 0; }
+PROBE(shared_overrun) { dynamic[width] = 0; }
+PROBE(unwritten_shared) { results[0] = dynamic[0]; }
+
+PROBE(stale_cache) {
+  results[threadIdx.x] = 1;
+  __syncthreads();
+  results[64 + threadIdx.x] = __ldg(results + (threadIdx.x ^ 1));
 }
 
-struct NoRuntime final : Runtime {
-  void* scratch(int64_t) override { return nullptr; }
-  void parallel_for(int64_t, int64_t, Task, const void*) override {}
-};
+// ---- Others ----
 
-}  // namespace
-
-// Runs one block. Returns the error, if there is one.
-extern "C" [[gnu::visibility("default")]] const char* run_probe(const char* name, int threads_x,
-                                                                int threads_y, int shared_bytes,
-                                                                const float* rows, int width,
-                                                                float* results) {
-  using Launcher = void (*)(const Launch&, const Runtime&, const float*, int, float*);
-  static const std::map<std::string, Launcher> probes = {
-      {"warp", launch<reduce<true>>},
-      {"block", launch<reduce<false>>},
-      {"divergent_barrier", launch<divergent_barrier>},
-      {"two_barriers", launch<two_barriers>},
-      {"divergent_shuffle", launch<divergent_shuffle>},
-      {"misaligned_load", launch<misaligned_load>},
-      {"write_to_input", launch<write_to_input>},
-      {"shared_overrun", launch<shared_overrun>},
-      {"unwritten_shared", launch<unwritten_shared>},
-  };
-  using host_runner::Use;
-  host_runner::forget_allowances();
-  host_runner::allow(rows, sizeof(float) * threads_y * width, Use::Other, false);
-  host_runner::allow(results, sizeof(float) * 4 * threads_x * threads_y, Use::Other, true);
-  static std::string error;
-  try {
-    probes.at(name)({1, threads_x, threads_y, shared_bytes}, NoRuntime{}, rows, width, results);
-    return nullptr;
-  } catch (const std::runtime_error& caught) {
-    error = caught.what();
-    return error.c_str();
-  }
+PROBE(local_array) {
+  float reversed[64];
+  for (int i = 0; i < width; ++i) reversed[width - 1 - i] = rows[i];
+  results[4 * threadIdx.x] = reversed[threadIdx.x];
 }
 
-}  // namespace warpnorm::cuda
+// Which space a pointer is in is known only at run time.
+PROBE(generic_address) {
+  dynamic[threadIdx.x] = -rows[threadIdx.x];
+  const float* source = threadIdx.x % 2 ? rows : dynamic;
+  results[4 * threadIdx.x] = source[threadIdx.x];
+}
+
+#if __CUDA_ARCH__ >= 1000
+constexpr int kBound = 64;
+#else
+constexpr int kBound = 128;
+#endif
+
+extern "C" __global__ void __launch_bounds__(kBound) bounded(const float*, int, float* results) {
+  results[0] = blockDim.x;
+}

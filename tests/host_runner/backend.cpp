@@ -4,36 +4,39 @@
 
 #include <cstring>
 #include <mutex>
+#include <stdexcept>
 
-#include "emulator.h"
+#include "emulator/device.h"
+#include "emulator/memory.h"
 
 namespace host_runner {
 namespace {
 
 using namespace warpnorm;
 
-enum Access : bool { kRead, kWrite };
+enum Role : bool { kRead, kWrite };
 
 void poison(void* data, int64_t bytes) {
   if (data && !settings.sample) std::memset(data, kPoison, bytes);
 }
 
-void declare(Access access, const Array& array, int64_t elements, Use use = Use::Other) {
-  allow(array.data, elements * size_of(array.dtype), use, access);
-  if (access == kWrite) poison(array.data, elements * size_of(array.dtype));
+void declare(Role role, const Array& array, int64_t elements, Use use = Use::Other) {
+  allow(array.data, elements * size_of(array.dtype), use, role);
+  if (role == kWrite) poison(array.data, elements * size_of(array.dtype));
 }
 
-void declare(Access access, const Rows& rows, const auto& shape) {
+void declare(Role role, const Rows& rows, const auto& shape) {
   if (!rows.data) return;
   const int64_t size = size_of(rows.dtype);
-  allow(rows.data, (rows.offset(shape.rows - 1) + shape.width) * size, Use::Data, access);
-  for (int64_t row = 0; access == kWrite && row < shape.rows; ++row) {
+  allow(rows.data, (rows.offset(shape.rows - 1) + shape.width) * size, Use::Data, role);
+  for (int64_t row = 0; role == kWrite && row < shape.rows; ++row) {
     poison(static_cast<char*>(rows.data) + rows.offset(row) * size, shape.width * size);
   }
 }
 
 Array stats_of(const auto& args) {
-  return {args.stats, args.types.narrowest == DType::Float64 ? DType::Float64 : DType::Float32};
+  return {const_cast<void*>(args.stats),
+          args.types.narrowest == DType::Float64 ? DType::Float64 : DType::Float32};
 }
 
 int64_t stats_size(const ChannelNorm& args) {
@@ -79,6 +82,7 @@ void declare(const ChannelBackward& args) {
 }
 
 void declare(const RunningUpdate& args) {
+  declare(kRead, stats_of(args), 4 * args.samples * args.channels);
   for (auto& array : {args.mean, args.variance}) {
     allow(array.data, args.channels * size_of(array.dtype), Use::Other, kWrite);
   }
