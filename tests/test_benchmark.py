@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import warpnorm
+from released import DATA
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -73,6 +74,14 @@ def test_format_1_is_summarised_against_the_best_peer_of_each_case(run, tmp_path
     printed = " ".join(run("--load", saved).split())
     assert "best peer cases geomean worst row norms fwd 2 4.00x 2.00x rms_norm 1x8" in printed
     assert "0.50x onnxruntime" in printed
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("benchmark-*.json")), ids=lambda path: path.name)
+def test_results_saved_by_a_release_still_print(run, path):
+    printed = run("--load", path)
+    for result in json.loads(path.read_text())["results"]:
+        times = result["times"]
+        assert f"{times['eager']['seconds'] / times['warpnorm']['seconds']:.2f}x" in printed
 
 
 def wrong_last_row(input, *rest):

@@ -1,11 +1,10 @@
-"""The modules are drop-ins for torch's, and what users store keeps loading."""
+"""The modules are drop-ins for torch's, and can be copied and stored."""
 
 import copy
 import inspect
 import io
 import pickle
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -333,10 +332,3 @@ def test_device_and_dtype_reach_every_tensor(name):
     module = BUILDERS[name][0](device="meta", dtype=torch.bfloat16)
     tensors = [x for x in module.state_dict().values() if x.is_floating_point()]
     assert {(x.device.type, x.dtype) for x in tensors} == {("meta", torch.bfloat16)}
-
-
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("data/modules-*.pt")), ids=str)
-def test_modules_pickled_by_a_release_still_load(path):
-    """Each file holds `(module, input, output)` triples. Add files; never rewrite one."""
-    for module, x, output in torch.load(path, weights_only=False):
-        assert_close(module(x), output)

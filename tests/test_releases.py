@@ -1,0 +1,84 @@
+"""Programs written against a release keep working, and what it stored still opens.
+
+released.py wrote the files. test_benchmark.py loads the benchmark's.
+"""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import probes
+import released
+
+
+def stored(pattern):
+    paths = sorted(released.DATA.glob(pattern))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
+
+
+def fused_ops(function):
+    return {name for name in probes.ops_run(function) if name.startswith("warpnorm::_")}
+
+
+@stored("interface-*.json")
+def test_every_call_of_a_released_function_or_class_still_binds(path):
+    now = released.interface()["functions"]
+    for name, before in json.loads(path.read_text())["functions"].items():
+        positional = [p for p in before if p[1] == "POSITIONAL_OR_KEYWORD"]
+        assert now[name][: len(positional)] == positional, name
+        assert all(p in now[name] for p in before), name
+        added = [p for p in now[name] if p not in before]
+        assert all(default or kind.startswith("VAR_") for _, kind, default in added), name
+
+
+def described(arguments):
+    return [
+        (a.name, str(a.real_type), a.default_value, a.kwarg_only, a.is_write) for a in arguments
+    ]
+
+
+@stored("interface-*.json")
+def test_every_call_of_a_released_op_still_binds(path):
+    for text in json.loads(path.read_text())["schemas"]:
+        before = torch._C.parse_schema(text)
+        now = torch._C._get_schema(before.name, before.overload_name)
+        count = len(before.arguments)
+        assert described(now.arguments[:count]) == described(before.arguments), text
+        assert all(argument.has_default_value() for argument in now.arguments[count:]), text
+        assert len(now.returns) == len(before.returns), text
+        assert "::_" in before.name or described(now.returns) == described(before.returns), text
+
+
+@stored("modules-*.pt")
+def test_pickled_modules_give_the_same_results(path):
+    for module, x, output in torch.load(path, weights_only=False):
+        assert_close(module(x), output)
+
+
+@stored("state-*.pt")
+def test_a_state_dict_loads_into_new_modules(path):
+    state, x, output = torch.load(path)
+    model, _ = released.own_modules()
+    model.load_state_dict(state)
+    assert_close(model(x), output)
+
+
+@stored("patched-*.pt")
+def test_a_pickled_patched_model_gives_the_same_results_and_is_still_fused(path):
+    ((model, x, output),) = torch.load(path, weights_only=False)
+    assert_close(model(x), output)
+    for layer in model:
+        assert fused_ops(lambda layer=layer: layer(x)), layer
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot load a later one's programs")
+@stored("*.pt2")
+def test_an_exported_program_gives_the_same_results_on_the_fused_ops(path):
+    _, x, output = torch.load(path.with_name(f"state-{path.stem.partition('-')[2]}.pt"))
+    module = torch.export.load(path).module()
+    assert_close(module(x), output)
+    kernels = {f"warpnorm::_{name}" for name in ("row_norm", "channel_norm", "activation")}
+    assert fused_ops(lambda: module(x)) == kernels
