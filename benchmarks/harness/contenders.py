@@ -1,6 +1,7 @@
 """Who is measured: warpnorm, its peers and the copy limit."""
 
 import importlib.util
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cases import EPS, Case, Function
+from .cases import EPS, Case, Function, Op
+from .workload import Workload
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,24 @@ class Contender:
 
 def eager(case: Case, mode: str) -> Contender:
     return Contender(case.op.stock)
+
+
+def eager_operators(op: Op, device: str) -> list[str]:
+    """The operators that eager PyTorch runs for a small bf16 case, forward and backward.
+
+    One outside `aten` has taken over from torch's usual kernel. Since 2.13, for one, torch sends
+    rms_norm to its own copy of quack, as `_native::_fused_rms_norm_cutedsl_*`, where that can run.
+    """
+    case = Case(op, (2, 4096) if 2 in op.grid.ranks else (2, 64, 8), "bf16", "contiguous", device)
+    step = Workload.forward(case).with_backward(case).bind(op.stock)
+    try:
+        # Without Kineto, which would attach to the GPU and could slow the launches timed later.
+        with torch.autograd.profiler.profile(use_kineto=False) as profile:
+            step()
+    except Exception as failure:  # The cases that it fails in say more.
+        return [f"failed: {type(failure).__name__}"]
+    names = {event.name for event in profile.function_events}
+    return sorted(name for name in names if re.fullmatch(r"\w+::\w+", name))
 
 
 def compiled(case: Case, mode: str) -> Contender:

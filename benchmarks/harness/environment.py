@@ -14,10 +14,21 @@ import torch
 
 import warpnorm
 
-from .contenders import PEERS
+from .cases import OPS
+from .contenders import PEERS, eager_operators
 
 # Variables that change which kernels run, or how threads and memory behave.
-SETTINGS = ("ATEN_CPU", "TORCHINDUCTOR_CPP", "ONEDNN_", "MKL_ENABLE", "OMP_", "MALLOC_", "THP_MEM")
+SETTINGS = (
+    "ATEN_CPU",
+    "TORCHINDUCTOR_CPP",
+    "ONEDNN_",
+    "MKL_ENABLE",
+    "OMP_",
+    "MALLOC_",
+    "THP_MEM",
+    "TORCH_DISABLE_NATIVE",
+    "TORCH_NATIVE",
+)
 
 
 def read(path: str, pattern: str) -> str | None:
@@ -30,6 +41,7 @@ def describe(device: str, peers: Sequence[str]) -> dict[str, Any]:
     versions = {"warpnorm": warpnorm.__version__, "torch": str(torch.__version__)}
     for module in (module for name in peers for module in PEERS[name].modules[:1]):
         versions[module] = version(packages_distributions()[module][0])
+    eager = OPS.values() if "eager" in peers else ()
     return {
         "hardware": torch.cuda.get_device_name() if device == "cuda" else cpu,
         "cpu": cpu,
@@ -39,6 +51,7 @@ def describe(device: str, peers: Sequence[str]) -> dict[str, Any]:
         "huge_pages": read("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
         "settings": {name: os.environ[name] for name in os.environ if name.startswith(SETTINGS)},
         "versions": versions | {"python": platform.python_version()},
+        "eager_operators": {op.name: eager_operators(op, device) for op in eager},
         "date": datetime.date.today().isoformat(),
         "arguments": sys.argv[1:],
     }
