@@ -1,4 +1,4 @@
-"""Builds warpnorm in place and checks it on a GPU, in at most 8 minutes and with no network.
+"""Builds warpnorm in place and checks it on a GPU, in at most 9 minutes and with no network.
 
 Each stage leaves a log in the output folder, beside summary.json and the benchmark's results. A
 stage that fails or runs out of time does not stop the rest.
@@ -129,7 +129,9 @@ def tests(context: Context) -> bool:
 
 def sanitize(context: Context, tool: str) -> bool:
     """Runs every kernel variant once."""
-    sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=warpnorm"
+    sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1"
+    if tool != "initcheck":  # That one must see torch's kernels write the inputs.
+        sanitizer += " --kernel-name kns=warpnorm"
     return context.run(
         *([] if context.rehearse else sanitizer.split()),
         *context.pytest("tests/cuda/test_variants.py", "-k", "every_variant_matches"),
@@ -189,6 +191,8 @@ STAGES: dict[str, tuple[Callable[[Context], bool], int]] = {
     "tests": (tests, 90),
     "memcheck": (lambda context: sanitize(context, "memcheck"), 35),
     "racecheck": (lambda context: sanitize(context, "racecheck"), 45),
+    "synccheck": (lambda context: sanitize(context, "synccheck"), 25),
+    "initcheck": (lambda context: sanitize(context, "initcheck"), 35),
     "benchmark": (benchmark, 90),
     "sweep": (sweep, 90),
 }
@@ -209,7 +213,7 @@ def main(arguments: list[str] | None = None) -> int:
     add = parser.add_argument
     add("--stage", nargs="+", choices=STAGES, default=list(STAGES), help="default: all")
     add("--out", type=Path, default=ROOT / "gpu-check", help="default: %(default)s")
-    add("--minutes", type=float, default=8, help="for all the chosen stages; default: %(default)s")
+    add("--minutes", type=float, default=9, help="for all the chosen stages; default: %(default)s")
     add("--rehearse", action="store_true", help="use the host runner and the CPU in place of a GPU")
     options = parser.parse_args(arguments)
 

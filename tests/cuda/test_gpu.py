@@ -1,5 +1,8 @@
 """What only a real GPU can show."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +55,26 @@ def test_a_captured_graph_replays_on_new_values(op, shape):
     copy_into(call, source)
     graph.replay()
     parity.assert_same_bits(got, want)
+
+
+def capture_every_call_before_any_has_run():
+    captured = []
+    for op, shape in CALLS:
+        call = op.call(shape, device="cuda")
+        untouched, grads = call.map(torch.clone), parity.random_grads(call)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            got = parity.run(call, grads)
+        captured.append((graph, call, got, untouched, grads))
+    for graph, _, got, untouched, grads in captured:
+        graph.replay()
+        parity.assert_same_bits(got, parity.run(untouched, grads))
+
+
+def test_a_first_call_can_be_captured_with_no_warm_up():
+    """In a new process, so the device is queried and kernels are loaded during the capture."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(capture_every_call_before_any_has_run).result()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 import gpu_check
 
 
@@ -34,3 +36,13 @@ def test_a_stage_is_stopped_when_its_time_is_up(monkeypatch, tmp_path):
     stages = {"hangs": python("import time; time.sleep(600)"), "passes": (lambda _: True, 1)}
     outcomes = {"hangs": "timed out", "passes": "passed"}
     assert check(monkeypatch, tmp_path, stages, "--minutes", "0.12") == (1, outcomes)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
+def test_what_a_sanitizer_finds_fails_the_check(tool, monkeypatch, tmp_path):
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\necho "$2 found an error"\nexit $4\n')
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert check(monkeypatch, tmp_path, gpu_check.STAGES, "--stage", tool) == (1, {tool: "failed"})
+    assert (tmp_path / f"{tool}.log").read_text().endswith(f"{tool} found an error\n")
