@@ -84,13 +84,13 @@ def probes_for(architecture):
 
 @pytest.fixture(scope="module", autouse=True)
 def _probes():
-    host_runner.emulator().define(probes_for("sm_90"))
+    host_runner.bare_emulator().define(probes_for("sm_90"))
 
 
 def probe(name, rows, team, shared_bytes=256):
     teams, width = rows.shape
     results = torch.zeros(teams, team, 4)
-    host_runner.emulator().launch(
+    host_runner.bare_emulator().launch(
         name, [rows, width], results, block=(team, teams), shared_bytes=shared_bytes
     )
     return results
@@ -117,7 +117,7 @@ def probe(name, rows, team, shared_bytes=256):
 )
 def test_a_mistake_is_reported_and_the_runner_recovers(name, team, shared_bytes, message, order):
     rows = torch.ones(1, 64)
-    with host_runner.emulator().emulating(order=order):
+    with host_runner.bare_emulator().emulating(order=order):
         with pytest.raises(RuntimeError, match=message):
             probe(name, rows, team, shared_bytes)
         assert probe("block", rows, 64)[0, 0, 0] == 64
@@ -145,7 +145,7 @@ def swaps(name, width):
     ],
 )
 def test_lanes_share_memory_only_through_a_wait_and_a_barrier(name, width, message, order):
-    with host_runner.emulator().emulating(order=order):
+    with host_runner.bare_emulator().emulating(order=order):
         assert swaps(name, 64)
         with pytest.raises(RuntimeError, match=message):
             swaps(name, width)
@@ -153,7 +153,7 @@ def test_lanes_share_memory_only_through_a_wait_and_a_barrier(name, width, messa
 
 @pytest.mark.parametrize("order", ["forward", "reverse"])
 def test_lanes_that_take_turns_show_a_race_on_global_memory(order):
-    with host_runner.emulator().emulating(order=order):
+    with host_runner.bare_emulator().emulating(order=order):
         assert swaps("swap_in_global", 64)
         assert not swaps("swap_in_global", 65)
 
@@ -168,7 +168,7 @@ def test_local_arrays_and_generic_addresses_reach_the_right_memory():
 def test_launch_bounds_are_those_of_the_architecture():
     rows = torch.ones(1, 1)
     for architecture, bound in (("sm_100", 64), ("sm_90", 128)):
-        host_runner.emulator().define(probes_for(architecture))
+        host_runner.bare_emulator().define(probes_for(architecture))
         assert probe("bounded", rows, bound)[0, 0, 0] == bound
         with pytest.raises(RuntimeError, match="could not launch"):
             probe("bounded", rows, bound + 1)

@@ -47,7 +47,7 @@ def run(body, *operands, error="none"):
     table = np.zeros((math.ceil(count / 32) * 32, 4), "u4")
     for column, values in enumerate(operands):
         table[:count, column] = words(values)
-    emulator = host_runner.emulator()
+    emulator = host_runner.bare_emulator()
     emulator.define(KERNEL.replace("BODY", body))
     results = torch.zeros(len(table), dtype=torch.int32)
     inputs = [torch.tensor(table.view("i4"))]
@@ -149,7 +149,7 @@ def test_a_copy_fills_with_zeros_what_it_does_not_read(read, want):
 def test_threads_know_their_place_in_a_grid_of_three_dimensions():
     names = [f"%{name}.{axis}" for name in ("nctaid", "ctaid", "ntid", "tid") for axis in "xyz"]
     stores = "".join(f"st.global.u32 [to+{4 * i}], {name};" for i, name in enumerate(names))
-    emulator, results = host_runner.emulator(), torch.zeros(12, dtype=torch.int32)
+    emulator, results = host_runner.bare_emulator(), torch.zeros(12, dtype=torch.int32)
     emulator.define(
         f".entry place(.param .u64 r) {{ .reg .b64 to; ld.param.u64 to, [r]; {stores} }}"
     )
@@ -160,7 +160,7 @@ def test_threads_know_their_place_in_a_grid_of_three_dimensions():
 
 def test_bytes_are_in_flight_from_a_load_to_its_first_use():
     loads = "ld.global.b32 b, [from+4]; ld.global.b32 c, [from+8]"
-    emulator, operands = host_runner.emulator(), [torch.zeros(1, 4, dtype=torch.int32)]
+    emulator, operands = host_runner.bare_emulator(), [torch.zeros(1, 4, dtype=torch.int32)]
     for between, want in (("mov.b32 d, a", 16 + 8), ("mov.b32 d, a; not.b32 d, d", 16)):
         emulator.define(KERNEL.replace("BODY", f"{between}; {loads}"))
         with emulator.emulating() as launches:

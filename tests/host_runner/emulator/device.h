@@ -12,7 +12,7 @@ namespace host_runner {
 // as far as it can. In the last they run in step, which is many times quicker.
 enum class Order { Forward, Reverse, Shuffled };
 
-// Mirrored in __init__.py.
+// Mirrored in gpu.py.
 struct Settings {
   int index;  // Launch code caches what it learns of a device, so each set of limits has its own.
   int capability;  // 90 for sm_90.
@@ -24,7 +24,7 @@ struct Settings {
   int lean;    // Approximate instructions err as far as they may: toward zero if -1, away if 1.
 };
 
-// What one launch did. Mirrored in __init__.py.
+// What one launch did. Mirrored in gpu.py.
 struct Record {
   const char* kernel;
   const void* parameters;

@@ -1,4 +1,4 @@
-// What __init__.py calls. A function that can fail returns the error, or null.
+// What gpu.py calls. A function that can fail returns the error, or null.
 #include <stdexcept>
 
 #include "emulator/device.h"
