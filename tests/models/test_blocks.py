@@ -1,9 +1,12 @@
 """The residual stack and the LSTM cell, against plain PyTorch."""
 
+from functools import partial
+
 import pytest
 import torch
 from model_support import KernelCount, assert_near, randomised
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 
 from warpnorm.nn import LayerNormLSTMCell, ResidualStack
@@ -89,15 +92,77 @@ def test_the_stream_stays_fp32_under_autocast(placement):
 
 
 def test_keyword_arguments_reach_the_sublayers_that_name_them():
-    class Masked(nn.Module):
-        def forward(self, x, mask):
-            return x * mask
-
     stack, x = ResidualStack([Masked(), nn.Identity()], WIDTH), torch.randn(5, WIDTH)
     expected = plain_stack(ResidualStack([nn.Identity()], WIDTH), x)
     assert_near(stack(x, mask=0.0), expected)
     with pytest.raises(TypeError, match="'maks'"):
         stack(x, maks=0.0)
+
+
+class Masked(nn.Module):
+    def forward(self, x, mask: torch.Tensor | None = None):
+        return x if mask is None else x * mask
+
+
+class Open(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.child = nn.Identity()
+
+    def forward(self, x, **options):
+        return self.child(x) * options.get("mask", 1.0)
+
+
+class PassThrough(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+def stack_of(*sublayers):
+    return ResidualStack(sublayers, WIDTH)
+
+
+WRAPPERS = [checkpoint_wrapper, partial(torch.compile, backend="eager"), torch.jit.script, stack_of]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [*WRAPPERS, PassThrough, lambda _: Open()])
+def test_a_keyword_reaches_a_sublayer_whose_signature_does_not_show_it(wrap):
+    x, mask, hidden = torch.randn(5, WIDTH), torch.randn(WIDTH), wrap(Masked())
+    stack = stack_of(Masked(), hidden)
+    h = x + mask * plain_norm(stack.norms[0], x)
+    h = h + hidden(plain_norm(stack.norms[1], h), mask=mask)
+    assert_near(stack(x, mask=mask), plain_norm(stack.norms[2], h))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_keyword_is_kept_from_a_wrapped_sublayer_that_does_not_take_it(wrap):
+    x, other = torch.randn(5, WIDTH), wrap(nn.Linear(WIDTH, WIDTH))
+    assert_near(stack_of(Masked(), other)(x, mask=0.0), stack_of(other)(x))
+
+
+def test_a_sublayer_that_replaces_another_gets_its_own_keywords():
+    stack, x = stack_of(Masked(), nn.Linear(WIDTH, WIDTH)), torch.randn(5, WIDTH)
+    stack.sublayers[0], stack.sublayers[1] = nn.Tanh(), Masked()
+    assert_near(stack(x, mask=0.0), stack_of(nn.Tanh())(x))
+
+
+def test_a_keyword_that_a_sequential_would_cut_off_is_refused():
+    stack = stack_of(Masked(), nn.Sequential(Masked(), nn.Dropout()))
+    with pytest.raises(TypeError, match=r"Masked takes 'mask'.*Sequential"):
+        stack(torch.randn(5, WIDTH), mask=0.0)
+
+
+def test_a_compiled_stack_passes_keywords_on():
+    stack = stack_of(checkpoint_wrapper(Masked()), nn.Linear(WIDTH, WIDTH), Open())
+    x, mask = torch.randn(5, WIDTH), torch.randn(WIDTH)
+    compiled = torch.compile(stack, backend="eager", fullgraph=True)
+    assert_near(compiled(x, mask=mask), stack(x, mask=mask))
 
 
 @pytest.mark.parametrize("options", [{"placement": "middle"}, {"norm": "batch"}])

@@ -1,16 +1,29 @@
 """A stack of residual sublayers whose adds are fused into its norms."""
 
-import inspect
 from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.types import Device
 
+from warpnorm.nn._keywords import select_keywords
 from warpnorm.nn.norms import LayerNorm, RMSNorm
 
 _NORMS = {"layer": LayerNorm, "rms": RMSNorm}
+
+
+@torch.fx.wrap
+def _widened(input: Tensor) -> Tensor:
+    return input.float() if input.itemsize < 4 else input
+
+
+@torch.fx.wrap
+def _without_keywords(input: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    if kwargs:
+        raise TypeError(f"this ResidualStack was traced without keywords, but got {list(kwargs)}")
+    return input
 
 
 class ResidualStack(torch.nn.Module):
@@ -19,7 +32,7 @@ class ResidualStack(torch.nn.Module):
     `placement="pre"` computes `x + F(Norm(x))` and ends with one more norm. `"post"` computes
     `Norm(x + F(x))`. `norm` is `"layer"` or `"rms"`. With `fp32_residual` the stream stays in
     fp32 while the sublayers and the result have the input's dtype. Each keyword argument of a
-    call goes to the sublayers whose forward names it.
+    call goes to the sublayers whose forward names it or takes `**kwargs`.
 
     >>> sublayers = [warpnorm.nn.SwiGLU(16), torch.nn.Linear(16, 16)]
     >>> stack = warpnorm.nn.ResidualStack(sublayers, 16, norm="rms")
@@ -51,18 +64,19 @@ class ResidualStack(torch.nn.Module):
         self.norms = torch.nn.ModuleList(
             _NORMS[norm](hidden_size, eps, device=device, dtype=dtype) for _ in range(count)
         )
-        # Taken now, because a later wrapper such as a checkpoint hides the signature.
-        self._keywords = [list(inspect.signature(f.forward).parameters)[1:] for f in self.sublayers]
 
     def forward(self, input: Tensor, **kwargs: Any) -> Tensor:
+        if isinstance(kwargs, Proxy):  # This is the root of a trace, which knows no names.
+            input, kwargs = _without_keywords(input, kwargs), {}
+        selected = self._select_keywords(kwargs)
         for name in kwargs:
-            if not any(name in keywords for keywords in self._keywords):
+            if not any(name in keywords for keywords in selected):
                 raise TypeError(f"no sublayer's forward has an argument named {name!r}")
-        stream = input.float() if self.fp32_residual and input.itemsize < 4 else input
+        stream = _widened(input) if self.fp32_residual else input
         norms = list(self.norms)
         hidden = norms.pop(0)(input) if self.placement == "pre" else input
-        for sublayer, keywords, norm in zip(self.sublayers, self._keywords, norms, strict=True):
-            update = sublayer(hidden, **{k: v for k, v in kwargs.items() if k in keywords})
+        for sublayer, keywords, norm in zip(self.sublayers, selected, norms, strict=True):
+            update = sublayer(hidden, **keywords)
             if self.placement == "pre":
                 hidden, stream = norm(update, stream)
             else:
@@ -70,6 +84,9 @@ class ResidualStack(torch.nn.Module):
                 stream, _ = norm(update.to(stream.dtype), stream)
                 hidden = stream.to(input.dtype)
         return hidden.to(input.dtype)
+
+    def _select_keywords(self, kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+        return [select_keywords(sublayer, kwargs) for sublayer in self.sublayers]
 
     def extra_repr(self) -> str:
         return f"placement={self.placement!r}, fp32_residual={self.fp32_residual}"
