@@ -6,10 +6,61 @@
 
 namespace {
 
-template <typename Function, typename... Names>
-void bind(pybind11::module_& module, const char* name, Function* function, Names... arguments) {
-  module.def(name, torch::wrap_pybind_function_no_gil(std::move(function)),
-             pybind11::arg(arguments)...);
+// What a parameter takes, in Python's words.
+template <typename T>
+constexpr const char* kExpected = nullptr;
+template <>
+constexpr const char* kExpected<at::Tensor> = "Tensor";
+template <>
+constexpr const char* kExpected<at::IntArrayRef> = "a sequence of ints";
+template <>
+constexpr const char* kExpected<at::ScalarType> = "torch.dtype";
+template <>
+constexpr const char* kExpected<std::string_view> = "str";
+template <>
+constexpr const char* kExpected<double> = "float";
+template <>
+constexpr const char* kExpected<int64_t> = "int";
+template <>
+constexpr const char* kExpected<bool> = "bool";
+template <typename T>
+constexpr const char* kExpected<std::optional<T>> = kExpected<T>;
+
+// One converted argument. pybind's own complaint names no parameter, and prints every tensor.
+template <typename T>
+class Argument {
+  static constexpr bool kShape = std::is_same_v<T, at::IntArrayRef>;
+  // Without conversion, an integer is whatever has __index__, such as NumPy's, and never a float.
+  static constexpr bool kIntegral =
+      kShape || std::is_same_v<T, int64_t> || std::is_same_v<T, std::optional<int64_t>>;
+  using Stored = std::conditional_t<kShape, std::vector<int64_t>, T>;
+
+ public:
+  Argument(const char* function, const char* name, pybind11::handle object) {
+    if (caster_.load(object, /*convert=*/!kIntegral)) return;
+    std::string found = Py_TYPE(object.ptr())->tp_name;
+    if (kShape && (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()))) {
+      found = pybind11::repr(object);
+    } else if (kIntegral && !kShape && PyLong_Check(object.ptr())) {
+      found = "one of more than 64 bits";
+    }
+    throw pybind11::type_error(c10::str("warpnorm: ", function, "(): argument '", name,
+                                        "' must be ", kExpected<T>, ", not ", found));
+  }
+
+  Stored& get() { return pybind11::detail::cast_op<Stored&>(caster_); }
+
+ private:
+  pybind11::detail::make_caster<Stored> caster_;
+};
+
+template <typename Result, typename... Parameters, typename... Names>
+void bind(pybind11::module_& module, const char* name, Result (*function)(Parameters...),
+          Names... names) {
+  const auto call = torch::wrap_pybind_function_no_gil(std::move(function));
+  module.def(name, [=](std::conditional_t<true, pybind11::handle, Parameters>... objects) {
+    return call(Argument<std::decay_t<Parameters>>(name, names, objects).get()...);
+  });
 }
 
 }  // namespace

@@ -135,9 +135,33 @@ def test_tensors_on_different_devices(device, op):
 
 
 @pytest.mark.parametrize("op", OPS)
+def test_an_argument_of_the_wrong_type_is_named_without_printing_any_tensor(op):
+    call = op.call()
+    for name in inspect.signature(getattr(warpnorm, op.function)).parameters:
+        with pytest.raises(TypeError, match=f"'{name}' must be .*, not object$") as caught:
+            call.replace(**{name: object()})()
+        assert len(str(caught.value)) < 120
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "mentions"),
+    [
+        mistake("rms_norm", "normalized_shape", "sequence of ints, not int", normalized_shape=37),
+        mistake("layer_norm", "normalized_shape", r"\[37.0\]", normalized_shape=[37.0]),
+        mistake("group_norm", "num_groups", "not float", num_groups=2.0),
+        mistake("group_norm", "num_groups", "64 bits", num_groups=2**64),
+        mistake("batch_norm", "momentum", "not NoneType", momentum=None),
+        mistake("silu", "input", "Tensor, not NoneType", input=None),
+    ],
+)
+def test_a_near_miss_of_a_type_is_explained(op, arguments, mentions):
+    assert_refused(spoil(op, arguments, "cpu"), TypeError, mentions)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.name != "relu"])  # As in torch.
 def test_a_sparse_tensor_is_refused(op):
     for name in op.tensors.split():
-        with pytest.raises(RuntimeError, match=r"(?i)sparse"):
+        with pytest.raises(RuntimeError, match=f"{name} must be a dense.*Sparse"):
             op.call().map(torch.Tensor.to_sparse, [name])()
 
 

@@ -6,6 +6,8 @@
 // one pass, a mean of 1e6 two or three, and constant data ends on its own value exactly.
 #pragma once
 
+#include <cfloat>
+
 #include "core/arguments.h"
 
 namespace warpnorm {
@@ -28,6 +30,15 @@ struct Moments {
     return correction != 0 && correction * correction >= 4 * variance;
   }
 };
+
+// variance + eps, as a scalar or a vector, from squares that were summed in Acc. Below Acc's normal
+// range the squares have lost their digits, and the result is NaN rather than a wrong scale.
+template <typename Acc, typename Value>
+WARPNORM_INLINE Value variance_plus_eps(Value variance, Value eps) {
+  constexpr Acc kSmallest = sizeof(Acc) == sizeof(float) ? FLT_MIN : DBL_MIN;
+  const Value total = variance + eps;
+  return total < kSmallest ? total + static_cast<Acc>(__builtin_nanf("")) : total;
+}
 
 // Count, mean and sum of squared deviations of a set of values. Sets merge without cancellation.
 struct Summary {

@@ -9,7 +9,6 @@
 namespace warpnorm::ops {
 namespace {
 
-using Pair = std::tuple<Tensor, Tensor>;
 using OptionalName = std::optional<std::string_view>;
 
 constexpr std::array<std::string_view, 4> kReductionNames = {"group", "batch", "given", "length"};
@@ -38,6 +37,7 @@ std::string_view name_of(Reduction reduction) {
 }
 
 c10::SymInt channels_of(const Tensor& input) {
+  check_dense("input", input);
   TORCH_CHECK(input.dim() >= 2,
               "warpnorm: expected input of shape [batch, channels, ...], but got ",
               input.sym_sizes());
@@ -128,7 +128,7 @@ Pair channel_norm(const Tensor& input, const OptionalTensor& weight, const Optio
 }
 
 // Returns the gradients (input, weight, bias). Those not wanted by output_mask are absent.
-std::tuple<Tensor, Tensor, Tensor> channel_norm_backward(
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> channel_norm_backward(
     const Tensor& grad_output, const Tensor& input, const Tensor& stats,
     const OptionalTensor& weight, const OptionalTensor& bias, std::string_view reduction,
     c10::SymInt groups, std::string_view activation, std::array<bool, 3> output_mask) {
@@ -153,7 +153,7 @@ std::tuple<Tensor, Tensor, Tensor> channel_norm_backward(
     args.grad_bias = array_of(grad_bias);
     launch(&Kernels::channel_backward, args, input);
   }
-  return {grad_input, grad_weight, grad_bias};
+  return {optional(grad_input), optional(grad_weight), optional(grad_bias)};
 }
 
 // `count` is the number of values behind each variance.
@@ -173,11 +173,12 @@ void update_running_stats(const Tensor& mean, const Tensor& variance, const Tens
   at::assert_no_internal_overlap(mean);
   at::assert_no_internal_overlap(variance);
   Layouts layouts;
+  const Tensor resolved = stats.resolve_neg();
   const auto n = static_cast<double>(count.expect_int());
   const RunningUpdate args{types,
                            stats.size(0),
                            stats.size(1),
-                           layouts.array(stats).data,
+                           layouts.array(resolved).data,
                            layouts.writable_array(mean),
                            layouts.writable_array(variance),
                            momentum,
@@ -217,12 +218,16 @@ plain::Normalised plain_channel_norm(const Tensor& input, const Tensor& weight, 
   } else if (options.reduction == Reduction::Batch) {
     result = plain::normalise(x, kBatchDims, true, options.eps);
   } else {
-    result.xhat = plain::divide_by_root(x, x.square().sum(kBatchDims, /*keepdim=*/true));
+    result.xhat = plain::unit_length(x, kBatchDims);
   }
-  Tensor y = result.xhat.reshape_symint({samples, channels, positions});
-  if (weight.defined()) y = y * per_channel(weight);
+  const Tensor xhat = result.xhat.reshape_symint({samples, channels, positions});
+  Tensor y = weight.defined() ? xhat * per_channel(weight) : xhat;
   if (bias.defined()) y = y + per_channel(bias);
-  y = plain::activate(y, parse_activation<FusedActivations>(options.activation));
+  const Activation activation = parse_activation<FusedActivations>(options.activation);
+  if (activation == Activation::Relu && options.reduction != Reduction::Given) {
+    y = y * (xhat.detach() * 0 + 1);  // Without statistics the slope is NaN, not ReLU's 1.
+  }
+  y = plain::activate(y, activation);
   result.xhat = y.reshape_symint(input.sym_sizes()).to(options.out_dtype);
   return result;
 }
@@ -252,26 +257,28 @@ struct ChannelNormFunction : torch::autograd::Function<ChannelNormFunction> {
     const Tensor &input = saved[0], &stats = saved[1], &weight = saved[2], &bias = saved[3];
     const auto [reduction, eps, activation] =
         context->saved_data["options"].to<std::tuple<int64_t, double, std::string>>();
+    const Tensor grad_output = densified(grads[0]);
     const Options options{static_cast<Reduction>(reduction), stats.sym_size(1), eps, activation,
-                          grads[0].scalar_type()};
+                          grad_output.scalar_type()};
     const auto wanted = gradients_wanted<3>(*context, {true, weight.defined(), bias.defined()});
 
     variable_list result;
-    if (at::GradMode::is_enabled() || transformed(grads[0])) {
+    if (at::GradMode::is_enabled() || transformed(grad_output)) {
+      check_norm(input, weight, bias, options);
       // Given statistics are read from the saved copy: the running ones may have moved since.
       const Tensor mean = stats.select(2, kPivot), variance = stats.select(2, kVariance);
       result = differentiate(
           [&](const variable_list& in) {
             return plain_channel_norm(in[0], in[1], in[2], mean, variance, options).xhat;
           },
-          {input, weight, bias}, wanted, grads[0]);
+          {input, weight, bias}, wanted, grad_output);
     } else {
       const at::AutoDispatchBelowADInplaceOrView below;
       const auto [grad_input, grad_weight, grad_bias] =
           handle<channel_norm_backward>("warpnorm::_channel_norm_backward")
-              .call(grads[0], input, stats, optional(weight), optional(bias),
+              .call(grad_output, input, stats, optional(weight), optional(bias),
                     name_of(options.reduction), options.groups, activation, wanted);
-      result = {grad_input, grad_weight, grad_bias};
+      result = {value(grad_input), value(grad_weight), value(grad_bias)};
     }
     result.resize(7);  // One for each argument of forward.
     return result;
@@ -312,7 +319,7 @@ Tensor normalise_channels(const Tensor& input, const OptionalTensor& weight,
   const c10::SymInt count =
       positions_of(input) * (options.reduction == Reduction::Group ? 1 : input.sym_size(0));
 
-  if (transformed(input, value(weight), value(bias), mean, variance)) {
+  if (needs_plain(input, value(weight), value(bias), mean, variance)) {
     const auto result =
         plain_channel_norm(input, value(weight), value(bias), mean, variance, options);
     if (update) {
@@ -354,6 +361,19 @@ Tensor batch_norm(const Tensor& input, const OptionalTensor& running_mean,
                   const OptionalTensor& running_var, const OptionalTensor& weight,
                   const OptionalTensor& bias, bool training, double momentum, double eps,
                   OptionalName activation) {
+  const auto on = [&](const Tensor& other) {
+    return batch_norm(other, running_mean, running_var, weight, bias, training, momentum, eps,
+                      activation);
+  };
+  if (input.is_mkldnn()) return on(input.to_dense()).to_mkldnn();
+  if (input.dim() == 1 && is_dense(input) && input.sym_numel() == 0) {
+    // An empty batch that has lost its other dimensions, as torch allows.
+    c10::SymInt channels = 0;
+    for (const Tensor& each : {value(running_mean), value(weight), value(bias)}) {
+      if (each.defined()) channels = each.sym_numel();
+    }
+    return on(input.view_symint({0, channels})).flatten();
+  }
   const Options options{training ? Reduction::Batch : Reduction::Given, channels_of(input), eps,
                         activation.value_or(formula::Identity::name), input.scalar_type()};
   if (training) check_several_values(input.sym_size(0) * positions_of(input), input);
@@ -366,6 +386,7 @@ Tensor instance_norm(const Tensor& input, const OptionalTensor& running_mean,
                      const OptionalTensor& running_var, const OptionalTensor& weight,
                      const OptionalTensor& bias, bool use_input_stats, double momentum, double eps,
                      OptionalName activation) {
+  check_dense("input", input);
   if (use_input_stats) check_several_values(positions_of(input), input);
   const Options options{use_input_stats ? Reduction::Group : Reduction::Given, channels_of(input),
                         eps, activation.value_or(formula::Identity::name), input.scalar_type()};
@@ -374,6 +395,8 @@ Tensor instance_norm(const Tensor& input, const OptionalTensor& running_mean,
 
 // Seen as [outer, dim, inner], this is a batch norm with no mean.
 Tensor weight_norm(const Tensor& v, const Tensor& g, std::optional<int64_t> dim) {
+  check_dense("g", g);
+  OperandCheck("v", v).parameter("g", g, g.sym_sizes());
   const bool whole = dim.value_or(-1) == -1;
   const int64_t kept = whole ? -1 : c10::maybe_wrap_dim(dim.value_or(0), v.dim(), false);
   const c10::SymInt channels = whole ? 1 : v.sym_size(kept);
@@ -424,12 +447,13 @@ TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
   define_private(library,
                  "_channel_norm_backward(Tensor grad_output, Tensor input, Tensor stats, "
                  "Tensor? weight, Tensor? bias, str reduction, SymInt groups, str activation, "
-                 "bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+                 "bool[3] output_mask) -> (Tensor?, Tensor?, Tensor?)",
                  TORCH_FN(channel_norm_backward), not_differentiable());
   define_private(library,
                  "_update_running_stats(Tensor(a!) running_mean, Tensor(b!) running_var, "
                  "Tensor stats, float momentum, SymInt count) -> ()",
                  TORCH_FN(update_running_stats), torch::CppFunction::makeFallthrough());
+  pass_lazy_views(library, "_update_running_stats");
 }
 
 }  // namespace warpnorm::ops

@@ -5,6 +5,12 @@
 
 namespace warpnorm::ops {
 
+void pass_lazy_views(torch::Library& library, const std::string& name) {
+  for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
+    library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
+}
+
 torch::CppFunction not_differentiable() {
   return torch::autograd::autogradNotImplementedFallback();
 }
@@ -39,9 +45,10 @@ variable_list differentiate(const std::function<Tensor(const variable_list&)>& p
 
 ScalarType autocast_dtype(const char* aten_name, const Tensor& input) {
   // Wherever torch gives one of its norms an autocast rule, the rule is to return float.
-  const auto key = input.is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+  const c10::DispatchKey key =
+      (input.key_set() & c10::autocast_dispatch_keyset).highestPriorityTypeId();
   const bool widens =
-      input.key_set().has(key) && !c10::impl::tls_is_dispatch_key_excluded(key) &&
+      key != c10::DispatchKey::Undefined && !c10::impl::tls_is_dispatch_key_excluded(key) &&
       c10::Dispatcher::singleton().findSchemaOrThrow(aten_name, "").hasKernelForDispatchKey(key);
   return widens ? accumulator_type(input.scalar_type()) : input.scalar_type();
 }

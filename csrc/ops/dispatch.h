@@ -1,8 +1,8 @@
 // How an op meets the dispatcher, autograd and autocast.
 //
 // A public op checks its arguments and calls a private, fused one, whose backward is a private op
-// too. Where that cannot serve (torch.func, forward-mode AD, derivatives of a gradient), a plain
-// definition in elementary ATen ops takes its place.
+// too. Where that cannot serve (torch.func, forward-mode AD, derivatives of a gradient, a device
+// without kernels), a plain definition in elementary ATen ops takes its place.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -30,6 +30,10 @@ const auto& handle(const char* name) {
 
 inline std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
 
+// Hands negated and conjugated views to the op as they are. torch's fallback would resolve them,
+// but it takes an argument that is written for the op's result: it corrupts that one, or aborts.
+void pass_lazy_views(torch::Library& library, const std::string& name);
+
 template <typename Function>
 void define_public(torch::Library& library, const char* schema, Function function) {
   library.def(schema, {at::Tag::pt2_compliant_tag});
@@ -37,9 +41,11 @@ void define_public(torch::Library& library, const char* schema, Function functio
                          c10::DispatchKey::FuncTorchDynamicLayerFrontMode}) {
     library.impl(name_in(schema).c_str(), torch::dispatch(key, Function(function)));
   }
+  pass_lazy_views(library, name_in(schema));
 }
 
-// One function serves every device. On the meta device it stops after allocating.
+// One function serves every device. On the meta device it stops after allocating. A result that can
+// be absent is declared `Tensor?`, or compilers will count on it.
 template <typename Function>
 void define_private(torch::Library& library, const char* schema, Function function,
                     torch::CppFunction autograd) {
@@ -57,9 +63,22 @@ torch::CppFunction not_differentiable();
 bool transforms_active();
 bool is_dual_or_batched(const Tensor& tensor);
 
-// Whether a call on these tensors needs the plain definition.
 bool transformed(const auto&... tensors) {
   return transforms_active() || (is_dual_or_batched(tensors) || ...);
+}
+
+// CUDA counts even in a build without it, so that the call gets as far as the advice to rebuild.
+inline bool has_kernels(const Tensor& input) {
+  return input.is_cpu() || input.is_cuda() || input.is_meta();
+}
+
+bool needs_plain(const Tensor& input, const auto&... others) {
+  return transformed(input, others...) || !has_kernels(input);
+}
+
+// Autograd may hand a dense result a sparse gradient, as a sparse embedding or gather makes.
+inline Tensor densified(const Tensor& grad) {
+  return !grad.defined() || is_dense(grad) ? grad : grad.to_dense();
 }
 
 // A fused op would drop a tangent without a word.

@@ -57,15 +57,34 @@ std::optional<Rows> describe(const Tensor& tensor, int64_t dims) {
 
 }  // namespace
 
+void check_storage(const char* name, const Tensor& tensor) {
+  // These stand for other tensors, or for none, and their own storage is never read.
+  constexpr c10::DispatchKeySet kWrappers(
+      {c10::DispatchKey::Python, c10::DispatchKey::ZeroTensor, c10::DispatchKey::Functionalize,
+       c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched});
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::Storage& storage = impl.unsafe_storage();
+  if (impl.key_set().has_any(kWrappers) || !storage || !(impl.is_cpu() || impl.is_cuda())) return;
+  int64_t last = impl.storage_offset();
+  const at::IntArrayRef sizes = impl.sizes(), strides = impl.strides();
+  for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
+  const size_t needed = (last + 1) * impl.itemsize();
+  TORCH_CHECK(impl.numel() == 0 || needed <= storage.nbytes(), "warpnorm: the storage of ", name,
+              " has been freed or shrunk: it has ", storage.nbytes(), " bytes, but shape ", sizes,
+              " needs ", needed);
+}
+
 OperandCheck::OperandCheck(const char* name, const Tensor& input)
     : input_name_(name), input_(input), narrowest_name_(name), narrowest_(input.scalar_type()) {
   TORCH_CHECK(input.defined(), "warpnorm: ", name, " must be a tensor");
-  full_size(name, input, input.sym_sizes());
+  check_dense(name, input);
+  check_storage(name, input);
+  result(name, input.scalar_type());
 }
 
 void OperandCheck::place(const char* name, const Tensor& tensor, c10::SymIntArrayRef shape) const {
-  TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided, "warpnorm: ", name,
-                              " must be a dense tensor, but has layout ", tensor.layout());
+  check_dense(name, tensor);
+  check_storage(name, tensor);
   TORCH_CHECK(tensor.device() == input_.device(), "warpnorm: ", name, " is on ", tensor.device(),
               ", but ", input_name_, " is on ", input_.device());
   TORCH_CHECK(tensor.sym_sizes() == shape, "warpnorm: expected ", name, " of shape ", shape,
@@ -161,7 +180,10 @@ int64_t contiguous_dims(const Tensor& tensor) {
 Array array_of(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   // Asking for a mutable pointer would make a copy-on-write input copy itself.
-  return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor.scalar_type())};
+  void* data = const_cast<void*>(tensor.const_data_ptr());
+  // A kernel would take it for an absent operand.
+  TORCH_CHECK(data, "warpnorm: a tensor of shape ", tensor.sizes(), " has no data in its storage");
+  return {data, dtype_of(tensor.scalar_type())};
 }
 
 Array Layouts::array(const Tensor& tensor, at::MemoryFormat format) {
@@ -182,8 +204,10 @@ Rows Layouts::rows(const Tensor& tensor, int64_t dims) {
 }
 
 Array Layouts::writable_array(const Tensor& tensor) {
-  if (tensor.is_contiguous()) return {tensor.mutable_data_ptr(), dtype_of(tensor.scalar_type())};
-  return array_of(pending_.emplace_back(tensor, tensor.contiguous()).second);
+  if (tensor.is_contiguous() && !tensor.is_neg()) {
+    return {tensor.mutable_data_ptr(), dtype_of(tensor.scalar_type())};
+  }
+  return array_of(pending_.emplace_back(tensor, tensor.resolve_neg().contiguous()).second);
 }
 
 Rows Layouts::writable_rows(const Tensor& tensor, int64_t dims) {

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string_view>
+#include <tuple>
 
 #include "core/activations.h"
 #include "core/operands.h"
@@ -14,6 +15,7 @@ namespace warpnorm::ops {
 using at::ScalarType;
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Pair = std::tuple<Tensor, Tensor>;
 
 // Within this layer, an absent tensor is an undefined one.
 inline const Tensor& value(const OptionalTensor& tensor) {
@@ -21,15 +23,29 @@ inline const Tensor& value(const OptionalTensor& tensor) {
   return tensor ? *tensor : absent;
 }
 
-inline OptionalTensor optional(const Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+inline OptionalTensor optional(Tensor tensor) {
+  return tensor.defined() ? OptionalTensor(std::move(tensor)) : std::nullopt;
 }
 
 inline ScalarType accumulator_type(ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-// Checks the devices, dtypes and shapes of one call's operands. Absent tensors pass.
+inline bool is_dense(const Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested();
+}
+
+// Refuses a sparse or nested tensor, whose sizes and strides cannot even be asked for.
+inline void check_dense(const char* name, const Tensor& tensor) {
+  TORCH_CHECK_NOT_IMPLEMENTED(is_dense(tensor), "warpnorm: ", name, " must be a dense tensor, but ",
+                              tensor.is_nested() ? "is nested, with" : "has", " layout ",
+                              tensor.layout());
+}
+
+// Refuses a tensor whose storage was freed or shrunk, as FSDP and offloading do between uses.
+void check_storage(const char* name, const Tensor& tensor);
+
+// Checks the devices, dtypes, shapes and storage of one call's operands. Absent tensors pass.
 class OperandCheck {
  public:
   OperandCheck(const char* name, const Tensor& input);

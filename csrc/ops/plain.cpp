@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 
+#include <limits>
 #include <numbers>
 
 namespace warpnorm::ops::plain {
@@ -35,6 +36,17 @@ Tensor activate(const Tensor& x, formula::Gelu /*formula*/) {
   return self_gated(x, [](const Tensor& u) { return (u / -std::numbers::sqrt2).erfc() / 2; });
 }
 
+// x / sqrt(squares). NaN where `squares` has overflowed, or where the mean square behind it, eps
+// included, is below the normal range and has lost its digits.
+Tensor divide_by_root(const Tensor& x, const Tensor& squares, const Tensor& mean_square) {
+  const double smallest = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
+                                                         : std::numeric_limits<float>::min();
+  const Tensor poison = at::where(mean_square < smallest, std::numeric_limits<double>::quiet_NaN(),
+                                  squares.detach() - squares.detach());
+  // Dividing keeps derivatives in range where rsqrt's would underflow.
+  return x / (squares + poison).sqrt();
+}
+
 }  // namespace
 
 Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, double eps) {
@@ -47,12 +59,14 @@ Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, doubl
     mean = pivot + correction;
   }
   const Tensor variance = deviation.square().mean(dims, /*keepdim=*/true);
-  return {divide_by_root(deviation, variance + eps), mean, variance};
+  const Tensor total = variance + eps;
+  return {divide_by_root(deviation, total, total), mean, variance};
 }
 
-Tensor divide_by_root(const Tensor& x, const Tensor& squares) {
-  // Dividing keeps derivatives in range where rsqrt's would underflow.
-  return x / (squares + (squares.detach() - squares.detach())).sqrt();
+Tensor unit_length(const Tensor& x, at::IntArrayRef dims) {
+  const Tensor squares = x.square();
+  return divide_by_root(x, squares.sum(dims, /*keepdim=*/true),
+                        squares.detach().mean(dims, /*keepdim=*/true));
 }
 
 Tensor activate(const Tensor& x, Activation kind) {

@@ -16,8 +16,8 @@ struct Normalised {
 
 Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, double eps);
 
-// x / sqrt(squares), and NaN where `squares` has overflowed.
-Tensor divide_by_root(const Tensor& x, const Tensor& squares);
+// x over its Euclidean length.
+Tensor unit_length(const Tensor& x, at::IntArrayRef dims);
 
 Tensor activate(const Tensor& x, Activation kind);
 

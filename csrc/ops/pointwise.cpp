@@ -1,10 +1,12 @@
 // Plain and gated activations.
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/gelu.h>
 #include <warpnorm/warpnorm.h>
 
 #include <numeric>
 
 #include "ops/dispatch.h"
+#include "ops/nested.h"
 #include "ops/plain.h"
 
 namespace warpnorm::ops {
@@ -111,7 +113,7 @@ Tensor fused_activation(const Tensor& input, const OptionalTensor& up, const Opt
 }
 
 // Returns the gradients (input, up, bias). A packed input gets one packed gradient.
-std::tuple<Tensor, Tensor, Tensor> fused_activation_backward(
+std::tuple<Tensor, OptionalTensor, OptionalTensor> fused_activation_backward(
     const Tensor& grad_output, const Tensor& input, const OptionalTensor& up,
     const OptionalTensor& bias, std::string_view kind, bool packed, bool bias_gradient) {
   const Call call{input, value(up), value(bias), kind, packed};
@@ -130,7 +132,7 @@ std::tuple<Tensor, Tensor, Tensor> fused_activation_backward(
     launch(&Kernels::pointwise_backward, args, input);
     view.finish();
   }
-  return {grad_input, grad_up, grad_bias};
+  return {grad_input, optional(grad_up), optional(grad_bias)};
 }
 
 Tensor call_fused(const Call& call) {
@@ -171,20 +173,21 @@ struct ActivationFunction : torch::autograd::Function<ActivationFunction> {
     const std::string& kind = std::get<0>(options);
     const bool packed = std::get<1>(options);
     const auto wanted = gradients_wanted<3>(*context, {true, up.defined(), bias.defined()});
+    const Tensor grad_output = densified(grads[0]);
 
-    if (at::GradMode::is_enabled() || transformed(grads[0])) {
+    if (at::GradMode::is_enabled() || transformed(grad_output)) {
       const variable_list plain = differentiate(
           [&](const variable_list& in) {
             return plain_activation({in[0], in[1], in[2], kind, packed});
           },
-          saved, wanted, grads[0]);
+          saved, wanted, grad_output);
       return {plain[0], plain[1], plain[2], {}, {}};
     }
     const at::AutoDispatchBelowADInplaceOrView below;
     const auto [grad_input, grad_up, grad_bias] =
         handle<fused_activation_backward>("warpnorm::_activation_backward")
-            .call(grads[0], input, optional(up), optional(bias), kind, packed, wanted[2]);
-    return {grad_input, grad_up, grad_bias, {}, {}};
+            .call(grad_output, input, optional(up), optional(bias), kind, packed, wanted[2]);
+    return {grad_input, value(grad_up), value(grad_bias), {}, {}};
   }
 };
 
@@ -201,7 +204,31 @@ Tensor activation_autograd(const Tensor& input, const OptionalTensor& up,
 // ---- Public ops ----
 
 Tensor run(const Call& call) {
-  return transformed(call.input, call.up, call.bias) ? plain_activation(call) : call_fused(call);
+  if (call.input.is_nested()) {
+    const int64_t dims = call.packed || call.bias.defined() ? 1 : 0;
+    return std::get<0>(
+        map_nested(call.input, "up", call.up, dims, [&](const Tensor& x, const Tensor& up) {
+          return Pair(run({x, up, call.bias, call.kind, call.packed}), Tensor());
+        }));
+  }
+  // The dispatcher would not get these as far as the private op's own checks.
+  if (!is_dense(call.input) || !is_dense(call.up) || !is_dense(call.bias)) check(call);
+  return needs_plain(call.input, call.up, call.bias) ? plain_activation(call) : call_fused(call);
+}
+
+// The types and layouts that torch's activations take and no kernel can read. Otherwise absent.
+Tensor activate_unreadable(const Tensor& input, std::string_view kind) {
+  if (input.is_nested() || (input.is_floating_point() && is_dense(input))) return {};
+  check_storage("input", input);
+  const bool opaque = input.is_quantized() || input.is_mkldnn();
+  if (kind == formula::Relu::name) {
+    if (!input.is_complex() && input.scalar_type() != at::kBool) return input.relu();
+  } else if (kind == formula::Silu::name) {
+    if (input.is_complex()) return input * input.sigmoid();
+  } else if (opaque && (kind == formula::Gelu::name || kind == formula::GeluTanh::name)) {
+    return at::gelu(input, kind == formula::Gelu::name ? "none" : "tanh");
+  }
+  return {};
 }
 
 std::string_view gelu_kind(std::string_view approximate) {
@@ -211,6 +238,9 @@ std::string_view gelu_kind(std::string_view approximate) {
 }
 
 Tensor activation(const Tensor& input, std::string_view kind, const OptionalTensor& bias) {
+  if (!value(bias).defined()) {
+    if (Tensor output = activate_unreadable(input, kind); output.defined()) return output;
+  }
   return run({input, {}, value(bias), kind, false});
 }
 
@@ -253,7 +283,7 @@ TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
                  TORCH_FN(fused_activation), torch::CppFunction(TORCH_FN(activation_autograd)));
   define_private(library,
                  "_activation_backward(Tensor grad_output, Tensor input, Tensor? up, Tensor? bias, "
-                 "str kind, bool packed, bool bias_gradient) -> (Tensor, Tensor, Tensor)",
+                 "str kind, bool packed, bool bias_gradient) -> (Tensor, Tensor?, Tensor?)",
                  TORCH_FN(fused_activation_backward), not_differentiable());
 }
 

@@ -5,13 +5,13 @@
 #include <numeric>
 
 #include "ops/dispatch.h"
+#include "ops/nested.h"
 #include "ops/plain.h"
 
 namespace warpnorm::ops {
 namespace {
 
-using Pair = std::tuple<Tensor, Tensor>;
-using Triple = std::tuple<Tensor, Tensor, Tensor>;
+using Triple = std::tuple<Tensor, OptionalTensor, OptionalTensor>;
 
 struct Options {
   int64_t dims;  // How many of the last dimensions make a row.
@@ -83,12 +83,12 @@ Triple row_norm(const Tensor& input, const OptionalTensor& residual, const Optio
     args.round_before_scale = round_before_scale && !centered && size_of(types.narrowest) == 2;
     launch(&Kernels::row_forward, args, input);
   }
-  return {std::move(output), std::move(summed), std::move(stats)};
+  return {std::move(output), optional(std::move(summed)), optional(std::move(stats))};
 }
 
 // Returns the gradients (input, input again in cast_dtype, weight, bias). `input` is what was
 // normalised. Those not wanted by output_mask, which is for (input, weight, bias), are absent.
-std::tuple<Tensor, Tensor, Tensor, Tensor> row_norm_backward(
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor> row_norm_backward(
     const Tensor& grad_output, const OptionalTensor& grad_summed, const Tensor& input,
     const Tensor& stats, const OptionalTensor& weight, const OptionalTensor& bias, int64_t dims,
     bool centered, double weight_offset, std::optional<ScalarType> cast_dtype,
@@ -120,7 +120,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> row_norm_backward(
     args.grad_bias = array_of(grad_bias);
     launch(&Kernels::row_backward, args, input);
   }
-  return {grad_input, grad_cast, grad_weight, grad_bias};
+  return {optional(grad_input), optional(grad_cast), optional(grad_weight), optional(grad_bias)};
 }
 
 Triple call_row_norm(const Tensor& input, const OptionalTensor& residual,
@@ -133,15 +133,19 @@ Triple call_row_norm(const Tensor& input, const OptionalTensor& residual,
 
 // ---- Plain definition ----
 
+at::DimVector last_dims(int64_t count) {
+  at::DimVector dims(count);
+  std::iota(dims.begin(), dims.end(), -count);
+  return dims;
+}
+
 Pair plain_row_norm(const Tensor& input, const Tensor& residual, const Tensor& weight,
                     const Tensor& bias, const Options& options) {
   const ScalarType narrowest = check_forward(input, residual, weight, bias, options).narrowest();
   const Tensor summed =
       residual.defined() ? (input + residual).to(residual.scalar_type()) : Tensor();
-  at::DimVector dims(options.dims);
-  std::iota(dims.begin(), dims.end(), -options.dims);
   const Tensor x = plain::widen(residual.defined() ? summed : input);
-  Tensor y = plain::normalise(x, dims, options.centered, options.eps).xhat;
+  Tensor y = plain::normalise(x, last_dims(options.dims), options.centered, options.eps).xhat;
   if (options.round_before_scale) y = y + (y.detach().to(narrowest) - y.detach());
   if (weight.defined()) y = y * (plain::widen(weight) + options.weight_offset);
   if (bias.defined()) y = y + bias;
@@ -157,13 +161,12 @@ struct RowNormFunction : torch::autograd::Function<RowNormFunction> {
                                Tensor* stats_out) {
     const at::AutoDispatchBelowADInplaceOrView below;
     auto [output, summed, stats] = call_row_norm(input, residual, weight, bias, options, true);
-    context->save_for_backward(
-        {summed.defined() ? summed : input, stats, value(weight), value(bias)});
+    context->save_for_backward({summed.value_or(input), value(stats), value(weight), value(bias)});
     context->saved_data["options"] = std::tuple(options.dims, options.centered, options.eps,
                                                 options.weight_offset, input.scalar_type());
     context->set_materialize_grads(false);
-    *stats_out = stats;
-    return summed.defined() ? variable_list{output, summed} : variable_list{output};
+    *stats_out = value(stats);
+    return summed ? variable_list{output, *summed} : variable_list{output};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -172,12 +175,13 @@ struct RowNormFunction : torch::autograd::Function<RowNormFunction> {
     const auto [dims, centered, eps, weight_offset, input_dtype] =
         context->saved_data["options"].to<std::tuple<int64_t, bool, double, double, ScalarType>>();
     const bool has_residual = grads.size() == 2;
-    const Tensor &grad_output = grads[0], grad_summed = has_residual ? grads[1] : Tensor();
+    const Tensor grad_output = densified(grads[0]);
+    const Tensor grad_summed = has_residual ? densified(grads[1]) : Tensor();
     const auto wanted =
         gradients_wanted<4>(*context, {true, has_residual, weight.defined(), bias.defined()});
     const std::array mask = {wanted[0] || wanted[1], wanted[2], wanted[3]};
 
-    Tensor grad_x, grad_cast, grad_weight, grad_bias;
+    OptionalTensor grad_x, grad_cast, grad_weight, grad_bias;
     if (!grad_output.defined()) {
       grad_x = grad_summed;
     } else if (at::GradMode::is_enabled() || transformed(grad_output, grad_summed)) {
@@ -200,10 +204,10 @@ struct RowNormFunction : torch::autograd::Function<RowNormFunction> {
                     mask);
     }
     // Where no cast was fused, autograd converts the gradient to the input's dtype.
-    return {grad_cast.defined() ? grad_cast : grad_x,
-            has_residual ? grad_x : Tensor(),
-            grad_weight,
-            grad_bias,
+    return {grad_cast.value_or(value(grad_x)),
+            has_residual ? value(grad_x) : Tensor(),
+            value(grad_weight),
+            value(grad_bias),
             {},
             {}};
   }
@@ -221,7 +225,8 @@ Triple row_norm_autograd(const Tensor& input, const OptionalTensor& residual,
   }
   Tensor stats;
   const variable_list out = RowNormFunction::apply(input, residual, weight, bias, options, &stats);
-  return {out[0], out.size() == 2 ? out[1] : Tensor(), keep_stats ? stats : Tensor()};
+  return {out[0], optional(out.size() == 2 ? out[1] : Tensor()),
+          optional(keep_stats ? stats : Tensor())};
 }
 
 // ---- Public ops ----
@@ -229,11 +234,11 @@ Triple row_norm_autograd(const Tensor& input, const OptionalTensor& residual,
 Pair normalise_rows(const Tensor& input, const OptionalTensor& residual,
                     const OptionalTensor& weight, const OptionalTensor& bias,
                     const Options& options) {
-  if (transformed(input, value(residual), value(weight), value(bias))) {
+  if (needs_plain(input, value(residual), value(weight), value(bias))) {
     return plain_row_norm(input, value(residual), value(weight), value(bias), options);
   }
   auto [output, summed, stats] = call_row_norm(input, residual, weight, bias, options, false);
-  return {std::move(output), std::move(summed)};
+  return {std::move(output), std::move(summed).value_or(Tensor())};
 }
 
 // Results are contiguous, as torch's are, but channels-last input keeps its format.
@@ -275,6 +280,21 @@ Pair any_norm(const Tensor& input, const OptionalTensor& residual, c10::SymIntAr
               const OptionalTensor& weight, const OptionalTensor& bias, double eps,
               double weight_offset, bool round_before_scale, std::optional<ScalarType> out_dtype) {
   TORCH_CHECK(!residual || residual->defined(), "warpnorm: residual must be a tensor");
+  check_dense("weight", value(weight));
+  check_dense("bias", value(bias));
+  if (input.is_nested()) {
+    const bool jagged = input.layout() == at::kJagged;
+    const int64_t dims = jagged ? row_dims(input, shape) : std::ssize(shape);
+    return map_nested(
+        input, "residual", value(residual), dims, [&](const Tensor& x, const Tensor& r) {
+          // A jagged shape can hold the ragged size, which each component has its own value for.
+          return any_norm<Centered>(x, optional(r),
+                                    jagged ? x.sym_sizes().slice(x.dim() - dims) : shape, weight,
+                                    bias, eps, weight_offset, round_before_scale, out_dtype);
+        });
+  }
+  check_dense("input", input);
+  check_dense("residual", value(residual));
   // torch's rms_norm, unlike its layer_norm, has an exception type of its own for this.
   TORCH_CHECK_VALUE(Centered || std::ssize(shape) <= input.dim(), "warpnorm: normalized_shape ",
                     shape, " has more dimensions than input of shape ", input.sym_sizes());
@@ -286,8 +306,35 @@ Pair any_norm(const Tensor& input, const OptionalTensor& residual, c10::SymIntAr
 }
 
 double rms_eps(const Tensor& input, std::optional<double> eps) {
-  return eps.value_or(input.scalar_type() == at::kDouble ? std::numeric_limits<double>::epsilon()
-                                                         : std::numeric_limits<float>::epsilon());
+  const bool wide = c10::toRealValueType(input.scalar_type()) == at::kDouble;
+  return eps.value_or(wide ? std::numeric_limits<double>::epsilon()
+                           : std::numeric_limits<float>::epsilon());
+}
+
+// torch's rms_norm, unlike its other norms, takes a weight of any real type.
+OptionalTensor rms_weight(const Tensor& input, const OptionalTensor& weight) {
+  if (!value(weight).defined()) return {};
+  const ScalarType own = value(weight).scalar_type(), wide = accumulator_type(input.scalar_type());
+  const bool readable =
+      own == input.scalar_type() || own == wide ||
+      (input.scalar_type() == at::kFloat && (own == at::kBFloat16 || own == at::kHalf));
+  if (readable || c10::isComplexType(own)) return weight;
+  check_dense("weight", value(weight));
+  check_storage("weight", value(weight));
+  return value(weight).to(wide);
+}
+
+// As in torch, the squares are not conjugated.
+Tensor complex_rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const Tensor& weight,
+                        double eps, double weight_offset) {
+  check_storage("input", input);
+  const int64_t dims = row_dims(input, shape);
+  Tensor y = input / (input.square().mean(last_dims(dims), /*keepdim=*/true) + eps).sqrt();
+  if (!weight.defined()) return y;
+  check_storage("weight", weight);
+  TORCH_CHECK(weight.sym_sizes() == shape, "warpnorm: expected weight of shape ", shape,
+              ", but got ", weight.sym_sizes());
+  return (y * (weight + weight_offset)).to(input.scalar_type());
 }
 
 Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTensor& weight,
@@ -306,15 +353,19 @@ Pair add_layer_norm(const Tensor& input, const Tensor& residual, c10::SymIntArra
 Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTensor& weight,
                 std::optional<double> eps, double weight_offset, bool round_before_scale,
                 std::optional<ScalarType> out_dtype) {
-  return std::get<0>(any_norm<false>(input, {}, shape, weight, {}, rms_eps(input, eps),
-                                     weight_offset, round_before_scale, out_dtype));
+  if (input.is_complex() && !out_dtype) {
+    return complex_rms_norm(input, shape, value(weight), rms_eps(input, eps), weight_offset);
+  }
+  return std::get<0>(any_norm<false>(input, {}, shape, rms_weight(input, weight), {},
+                                     rms_eps(input, eps), weight_offset, round_before_scale,
+                                     out_dtype));
 }
 
 Pair add_rms_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
                   const OptionalTensor& weight, std::optional<double> eps, double weight_offset,
                   bool round_before_scale, std::optional<ScalarType> out_dtype) {
-  return any_norm<false>(input, residual, shape, weight, {}, rms_eps(input, eps), weight_offset,
-                         round_before_scale, out_dtype);
+  return any_norm<false>(input, residual, shape, rms_weight(input, weight), {}, rms_eps(input, eps),
+                         weight_offset, round_before_scale, out_dtype);
 }
 
 }  // namespace
@@ -344,13 +395,13 @@ TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
                  "_row_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
                  "int dims, bool centered, float eps, float weight_offset, "
                  "bool round_before_scale, ScalarType out_dtype, bool keep_stats) "
-                 "-> (Tensor, Tensor, Tensor)",
+                 "-> (Tensor, Tensor?, Tensor?)",
                  TORCH_FN(row_norm), torch::CppFunction(TORCH_FN(row_norm_autograd)));
   define_private(library,
                  "_row_norm_backward(Tensor grad_output, Tensor? grad_summed, Tensor input, "
                  "Tensor stats, Tensor? weight, Tensor? bias, int dims, bool centered, "
                  "float weight_offset, ScalarType? cast_dtype, bool[3] output_mask) "
-                 "-> (Tensor, Tensor, Tensor, Tensor)",
+                 "-> (Tensor?, Tensor?, Tensor?, Tensor?)",
                  TORCH_FN(row_norm_backward), not_differentiable());
 }
 

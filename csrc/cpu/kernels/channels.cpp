@@ -120,9 +120,10 @@ WARPNORM_KERNEL void merge_moments(const ChannelForward& args, const Tiling& til
     const double mean = origin + moments.correction;
     if (args.reduction == Reduction::Length) {
       const double mean_square = moments.variance + mean * mean;
-      *stats = {Acc(rstd_of(mean_square * size)), 0, 0, Acc(mean_square)};
+      *stats = {Acc(rstd_of(variance_plus_eps<Acc>(mean_square, 0.0) * size)), 0, 0,
+                Acc(mean_square)};
     } else {
-      *stats = {Acc(rstd_of(moments.variance + args.eps)), Acc(mean),
+      *stats = {Acc(rstd_of(variance_plus_eps<Acc>(moments.variance, args.eps))), Acc(mean),
                 Acc((origin - Acc(mean)) + moments.correction), Acc(moments.variance)};
     }
   }
@@ -182,7 +183,9 @@ WARPNORM_KERNEL void merge_gradient(const ChannelBackward& args, const Tiling& t
       }
       const double projection = (sums.uv - stats->correction * sums.u) * stats->rstd;
       add(weight_sums, c, projection);
-      add(bias_sums, c, sums.u);
+      // Without statistics an activation's slope is unknown, although ReLU reports 1 at NaN.
+      const bool unknown = args.activation != Activation::Identity && __builtin_isnan(stats->rstd);
+      add(bias_sums, c, unknown ? stats->rstd : sums.u);
       group += {sums.u * k[kWeight][c], projection * k[kWeight][c]};
     }
     double offset = 0, slope = 0;

@@ -143,7 +143,7 @@ WARPNORM_KERNEL void forward(const RowForward& shared, int64_t begin, int64_t en
       pivot = moments.cancelled() ? pivot + moments.correction : pivot;
       moments = moments_from([&](int64_t r) { return repeat_pass(first + r, pivot[r]); });
     }
-    const V rstd = inverse_sqrt(moments.variance + Acc(args.eps));
+    const V rstd = inverse_sqrt(variance_plus_eps<Acc>(moments.variance, splat(Acc(args.eps))));
     for (int64_t r = 0; r < rows; ++r) write(first + r, {rstd[r], pivot[r], moments.correction[r]});
   }
 }
