@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
+from warpnorm import _onnx
 from warpnorm._native import bindings
 
 __all__ = [
@@ -35,19 +37,26 @@ __all__ = [
 
 def _by_position(op: Any) -> Callable[..., Any]:
     """Lets a torch op take all its arguments by position, as the bindings do: keywords are slow."""
-    keywords = [argument.name for argument in op.default._schema.arguments if argument.kwarg_only]
-    split = len(op.default._schema.arguments) - len(keywords)
+    keywords = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+    split = len(op._schema.arguments) - len(keywords)
     return lambda *args: op(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
 
 
-_TORCH_OPS = SimpleNamespace(
-    **{name: _by_position(getattr(torch.ops.warpnorm, name)) for name in __all__}
-)
+# Overloads rather than packets: a jagged tensor takes anything called "rms_norm" for torch's own.
+_OVERLOADS = {name: getattr(torch.ops.warpnorm, name).default for name in __all__}
+_TORCH_OPS = SimpleNamespace(**{name: _by_position(op) for name, op in _OVERLOADS.items()})
+
+for _op in _OVERLOADS.values():
+    _onnx.translate_when_exporting(_op)
 
 
 def _ops(*tensors: Tensor | None) -> Any:
     """The quick bindings, unless a tracer, a mode or a tensor subclass has to see the call."""
-    return _TORCH_OPS if is_compiling() or has_torch_function(tensors) else bindings
+    if is_compiling():
+        return _TORCH_OPS
+    if _is_tracing():  # The older ONNX exporter records with torch.jit.trace.
+        return _onnx if _onnx.exporting() else _TORCH_OPS
+    return _TORCH_OPS if has_torch_function(tensors) else bindings
 
 
 def layer_norm(

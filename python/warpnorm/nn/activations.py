@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from warpnorm import functional
+from warpnorm.nn._tracing import as_leaf
 
 
 class GELU(torch.nn.GELU):
@@ -14,6 +16,8 @@ class GELU(torch.nn.GELU):
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy) and (leaf := as_leaf(self, GELU, input)) is not None:
+            return leaf
         return functional.gelu(input, self.approximate)
 
 
@@ -25,7 +29,12 @@ class SiLU(torch.nn.SiLU):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.inplace:
-            return functional.silu(input)
-        # Backward reads the input, which is about to be overwritten.
-        return input.copy_(functional.silu(input.clone() if input.requires_grad else input))
+        if isinstance(input, Proxy) and (leaf := as_leaf(self, SiLU, input)) is not None:
+            return leaf
+        return _silu_in_place(input) if self.inplace else functional.silu(input)
+
+
+@torch.fx.wrap
+def _silu_in_place(input: Tensor) -> Tensor:
+    # Backward reads the input, which is about to be overwritten.
+    return input.copy_(functional.silu(input.clone() if input.requires_grad else input))

@@ -4,17 +4,21 @@ Options beyond torch's are keyword-only and have class-level defaults, so that a
 before an option existed still loads.
 """
 
+import operator
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn.modules import batchnorm, instancenorm
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.types import Device
 
 from warpnorm import functional
+from warpnorm.nn._tracing import as_leaf
 
 
 def _options_repr(module: torch.nn.Module, *names: str) -> str:
@@ -22,8 +26,48 @@ def _options_repr(module: torch.nn.Module, *names: str) -> str:
     return "".join(f", {name}={value!r}" for name in names if (value := getattr(module, name)))
 
 
-def _as_shape(shape: int | Sequence[int]) -> int | list[int]:
-    return list(shape) if isinstance(shape, Sequence) else shape
+def _as_shape(shape: Any) -> list[int]:
+    """In Python's own integers: a compiler would take NumPy's for tensors."""
+    try:
+        return [operator.index(size) for size in (shape if numpy.iterable(shape) else [shape])]
+    except TypeError:
+        raise TypeError(
+            f"normalized_shape must be an int or a sequence of ints, but got {shape!r}"
+        ) from None
+
+
+# torch.fx records the wrapped functions whole, so their choices are made when the graph runs.
+@torch.fx.wrap
+def _layer_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    args: tuple[Any, Any, Any, Any],
+    offset: float,
+    out_dtype: torch.dtype | None,
+) -> Any:
+    if residual is None:
+        return functional.layer_norm(input, *args, weight_offset=offset, out_dtype=out_dtype)
+    return functional.add_layer_norm(
+        input, residual, *args, weight_offset=offset, out_dtype=out_dtype
+    )
+
+
+@torch.fx.wrap
+def _rms_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    args: tuple[Any, Any, Any],
+    offset: float,
+    rounds: bool,
+    out_dtype: torch.dtype | None,
+) -> Any:
+    if residual is None:
+        return functional.rms_norm(
+            input, *args, weight_offset=offset, round_before_scale=rounds, out_dtype=out_dtype
+        )
+    return functional.add_rms_norm(
+        input, residual, *args, weight_offset=offset, round_before_scale=rounds, out_dtype=out_dtype
+    )
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -64,11 +108,13 @@ class LayerNorm(torch.nn.LayerNorm):
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        if (
+            isinstance(input, Proxy)
+            and (leaf := as_leaf(self, LayerNorm, input, residual)) is not None
+        ):
+            return leaf
         args = (self.normalized_shape, self.weight, self.bias, self.eps)
-        options: dict[str, Any] = {"weight_offset": self.weight_offset, "out_dtype": self.out_dtype}
-        if residual is None:
-            return functional.layer_norm(input, *args, **options)
-        return functional.add_layer_norm(input, residual, *args, **options)
+        return _layer_norm(input, residual, args, self.weight_offset, self.out_dtype)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _options_repr(self, "weight_offset", "out_dtype")
@@ -112,15 +158,15 @@ class RMSNorm(torch.nn.RMSNorm):
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        if (
+            isinstance(input, Proxy)
+            and (leaf := as_leaf(self, RMSNorm, input, residual)) is not None
+        ):
+            return leaf
         args = (self.normalized_shape, self.weight, self.eps)
-        options: dict[str, Any] = {
-            "weight_offset": self.weight_offset,
-            "round_before_scale": self.round_before_scale,
-            "out_dtype": self.out_dtype,
-        }
-        if residual is None:
-            return functional.rms_norm(input, *args, **options)
-        return functional.add_rms_norm(input, residual, *args, **options)
+        return _rms_norm(
+            input, residual, args, self.weight_offset, self.round_before_scale, self.out_dtype
+        )
 
     def extra_repr(self) -> str:
         options = _options_repr(self, "weight_offset", "round_before_scale", "out_dtype")
@@ -160,12 +206,19 @@ class GroupNorm(torch.nn.GroupNorm):
         self.activation = _fusable(activation)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy) and (leaf := as_leaf(self, GroupNorm, input)) is not None:
+            return leaf
         return functional.group_norm(
             input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
         )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _options_repr(self, "activation")
+
+
+@torch.fx.wrap
+def _with_batch(input: Tensor, unbatched_dims: int) -> Tensor:
+    return input.unsqueeze(0) if input.dim() == unbatched_dims else input
 
 
 class _InstanceNorm(instancenorm._InstanceNorm):
@@ -188,6 +241,14 @@ class _InstanceNorm(instancenorm._InstanceNorm):
             num_features, eps, momentum, affine, track_running_stats, device, dtype, **torch_options
         )
         self.activation = _fusable(activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Proxy):
+            return super().forward(input)
+        if (leaf := as_leaf(self, _InstanceNorm, input)) is not None:
+            return leaf
+        batched = _with_batch(input, self._get_no_batch_dim())
+        return self._apply_instance_norm(batched).view_as(input)
 
     # torch's forward checks the input, gives it a batch dimension if it has none, and calls this.
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
@@ -258,6 +319,23 @@ def _watch_for_adoption() -> None:
     register_module_module_registration_hook(_on_adoption)
 
 
+@torch.fx.wrap
+def _batch_norm(
+    input: Tensor,
+    args: tuple[Any, Any, Any, Any, bool],
+    momentum: float | None,
+    eps: float,
+    activation: str | None,
+    batches: Tensor | None,
+) -> Tensor:
+    if momentum is None:  # A cumulative average.
+        momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
+    output = functional.batch_norm(input, *args, momentum, eps, activation=activation)
+    if batches is not None:  # Last, so that a refused batch is not counted.
+        batches.add_(1)
+    return output
+
+
 class _BatchNorm(batchnorm._BatchNorm):
     def __init__(
         self,
@@ -289,29 +367,17 @@ class _BatchNorm(batchnorm._BatchNorm):
             self.fused_activation = _FusedActivation(kind)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
+        if not isinstance(input, Proxy):
+            self._check_input_dim(input)
+        elif (leaf := as_leaf(self, _BatchNorm, input)) is not None:
+            return leaf
         mean, variance = self.running_mean, self.running_var
         if self.training and not self.track_running_stats:
             mean = variance = None
         batches = self.num_batches_tracked if self.training and self.track_running_stats else None
-        momentum = self.momentum
-        if momentum is None:  # A cumulative average.
-            momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
-
-        output = functional.batch_norm(
-            input,
-            mean,
-            variance,
-            self.weight,
-            self.bias,
-            self.training or (mean is None and variance is None),
-            momentum,
-            self.eps,
-            activation=self.activation,
-        )
-        if batches is not None:  # Last, so that a refused batch is not counted.
-            batches.add_(1)
-        return output
+        training = self.training or (mean is None and variance is None)
+        args = (mean, variance, self.weight, self.bias, training)
+        return _batch_norm(input, args, self.momentum, self.eps, self.activation, batches)
 
 
 class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):

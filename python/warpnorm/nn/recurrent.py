@@ -8,6 +8,20 @@ from torch.types import Device
 from warpnorm.nn.norms import LayerNorm
 
 
+@torch.fx.wrap
+def _state(input: Tensor, hx: tuple[Tensor, Tensor] | None, size: int) -> tuple[Tensor, Tensor]:
+    shape = (*input.shape[:-1], size)
+    if hx is None:
+        return input.new_zeros(shape), input.new_zeros(shape)
+    hidden, cell = hx
+    if hidden.shape != shape or cell.shape != shape:
+        raise RuntimeError(
+            f"expected both states to have shape {shape}, "
+            f"but got {tuple(hidden.shape)} and {tuple(cell.shape)}"
+        )
+    return hidden, cell
+
+
 class LayerNormLSTMCell(torch.nn.Module):
     """An LSTM cell with a LayerNorm on each projection and on the cell state's read-out.
 
@@ -46,13 +60,7 @@ class LayerNormLSTMCell(torch.nn.Module):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        shape = (*input.shape[:-1], self.hidden_size)
-        hidden, cell = (input.new_zeros(shape),) * 2 if hx is None else hx
-        if hidden.shape != shape or cell.shape != shape:
-            raise RuntimeError(
-                f"expected both states to have shape {shape}, "
-                f"but got {tuple(hidden.shape)} and {tuple(cell.shape)}"
-            )
+        hidden, cell = _state(input, hx, self.hidden_size)
         gates = self.input_norm(self.input_proj(input)) + self.hidden_norm(self.hidden_proj(hidden))
         i, f, g, o = gates.chunk(4, dim=-1)
         cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()

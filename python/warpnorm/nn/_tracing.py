@@ -1,0 +1,25 @@
+"""Lets `torch.fx` record a drop-in as one call, as it does torch's own module."""
+
+from typing import Any
+
+from torch import nn
+from torch.fx import Proxy
+
+
+def as_leaf(module: nn.Module, cls: type[nn.Module], input: Proxy, *rest: Any) -> Any:
+    """Records a call of `module`, whose modes and buffers then count when the graph runs.
+
+    None if the tracer has to enter `cls.forward`: the module is the root, or a call of it would
+    repeat hooks or a subclass's code that the tracer has already recorded.
+    """
+    tracer: Any = input.tracer
+    own_forward = getattr(module.forward, "__func__", None) is cls.forward
+    if (
+        module is tracer.root
+        or not own_forward
+        or module._forward_hooks
+        or module._forward_pre_hooks
+    ):
+        return None
+    arguments = (input, *(each for each in rest if each is not None))
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), arguments, {})

@@ -1,0 +1,104 @@
+"""Every function and module survives torch.export, AOTInductor and both ONNX exporters."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import probes
+import warpnorm
+from building import run
+from op_table import OP, rows
+from shipping import MODULES, VARIANTS, EveryFunction, Everything
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"
+)
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def test_the_packed_model_leaves_nothing_out():
+    assert set(MODULES) == set(warpnorm.nn.__all__)
+    assert {op.function for op in VARIANTS} == set(warpnorm.functional.__all__)
+
+
+def export(model, **options):
+    inputs = model.inputs(3)
+    shapes = [{0: torch.export.Dim("batch")}] * len(inputs)
+    return torch.export.export(copy.deepcopy(model), inputs, dynamic_shapes=shapes, **options)
+
+
+def test_strict_export_with_a_dynamic_batch():
+    model = Everything()
+    exported, inputs = export(model, strict=True).module(), model.inputs(5)
+    assert_close(exported(*inputs), model(*inputs), rtol=0, atol=0)
+
+
+def test_an_aotinductor_package_runs_the_fused_ops_at_any_batch_size(tmp_path):
+    model, path = Everything(), str(tmp_path / "model.pt2")
+    options = {"aot_inductor.compile_wrapper_opt_level": "O0"}
+    torch._inductor.aoti_compile_and_package(
+        export(model), package_path=path, inductor_configs=options
+    )
+    loaded = torch._inductor.aoti_load_package(path)
+    for inputs in map(model.inputs, (5, 1)):
+        assert_close(loaded(*inputs), model(*inputs), **CLOSE)
+    kernels = {f"warpnorm::_{name}" for name in ("row_norm", "channel_norm", "activation")}
+    assert kernels <= probes.ops_run(lambda: loaded(*inputs))
+
+
+def assert_same_in_onnx_runtime(path, model, **tolerance):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    session, inputs = runtime.InferenceSession(path), model.inputs(5)
+    feed = {arg.name: x.numpy() for arg, x in zip(session.get_inputs(), inputs, strict=True)}
+    got = [torch.from_numpy(x) for x in session.run(None, feed)]
+    assert_close(got, list(model(*inputs)), **tolerance)
+
+
+def export_by_tracing(model, path):
+    inputs = model.inputs(3)
+    names = [f"input{i}" for i in range(len(inputs))]
+    axes = {name: {0: "batch"} for name in names}
+    torch.onnx.export(
+        copy.deepcopy(model), inputs, path, dynamo=False, input_names=names, dynamic_axes=axes
+    )
+
+
+def export_the_module(model, path):
+    inputs = model.inputs(3)
+    shapes = [{0: "batch"}] * len(inputs)
+    torch.onnx.export(copy.deepcopy(model), inputs, path, dynamo=True, dynamic_shapes=shapes)
+
+
+def export_its_program(model, path):
+    torch.onnx.export(export(model), (), path, dynamo=True)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("exporter", [export_by_tracing, export_the_module])
+def test_onnx_runtime_gives_the_same_values(tmp_path, exporter):
+    pytest.importorskip("onnxscript")
+    model = Everything().eval()
+    exporter(model, tmp_path / "model.onnx")
+    assert_same_in_onnx_runtime(tmp_path / "model.onnx", model, **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("exporter", [export_by_tracing, export_its_program])
+def test_onnx_keeps_half_types_and_computes_in_fp32(tmp_path, exporter):
+    pytest.importorskip("onnxscript")
+    ops = [
+        *rows("add_layer_norm", "group_norm_silu", "batch_norm_eval", "swiglu"),
+        OP["rms_norm"].using(out_dtype=torch.float32, weight_offset=1.0),
+    ]
+    model = EveryFunction(ops, torch.float16)
+    exporter(model, tmp_path / "model.onnx")
+    assert_same_in_onnx_runtime(tmp_path / "model.onnx", model, rtol=2e-3, atol=2e-3)
+
+
+def test_importing_warpnorm_imports_no_exporter_or_compiler():
+    ask = "import sys, warpnorm; print({'onnx', 'torch.onnx', 'torch._dynamo'} & set(sys.modules))"
+    assert run(sys.executable, "-c", ask).splitlines()[-1] == "set()"
