@@ -56,6 +56,47 @@ def test_norms_are_found_by_what_they_compute_and_channels_by_their_axis():
     assert list(report.norms["0"].outliers[0]) == [2]
 
 
+class ChannelsFirstNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class ChannelsLastBatchNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+class PixelNorm(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.square().mean(self.dim, keepdim=True) + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("norm", "rank", "dim"),
+    [
+        (nn.InstanceNorm2d(8), 3, 0),
+        (warpnorm.nn.InstanceNorm1d(8, affine=True), 2, 0),
+        (nn.InstanceNorm2d(8), 4, 1),
+        (nn.LayerNorm(8), 4, 3),
+        (ChannelsFirstNorm(8), 4, 1),
+        (ChannelsLastBatchNorm(8), 3, 2),
+        (PixelNorm(1), 4, 1),
+        (PixelNorm(-1), 4, 3),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else None,
+)
+def test_the_outlier_feature_is_found_when_all_dimensions_have_one_size(norm, rank, dim):
+    x = torch.randn([8] * rank)
+    x.select(dim, 5).mul_(100)
+    with warpnorm.watch(randomised(norm)) as report:
+        norm(x)
+    assert list(report.norms[""].outliers[0]) == [5]
+
+
 def test_a_fused_add_reports_the_sum():
     stack, x = (
         warpnorm.nn.ResidualStack([nn.Identity()], WIDTH, placement="post"),

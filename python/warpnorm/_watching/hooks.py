@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from warpnorm._patching.channels import CHANNEL_NORMS
 from warpnorm._patching.plans import Norm
 from warpnorm._patching.recognise import is_native, obstacle, recognise
+from warpnorm._watching.features import feature_dim
 from warpnorm._watching.report import NonFinite, NormHistory, WatchReport
 
 # Gaussian features stay well below this multiple of the median, even in a single row.
@@ -21,6 +22,7 @@ _MAX_OUTLIERS = 4
 class _Frame(NamedTuple):
     name: str
     input_was_finite: bool
+    norm_input: Tensor | None  # A copy, to be measured once the output is known.
 
 
 class Watcher:
@@ -54,20 +56,25 @@ class Watcher:
             self._handles = [each for each in self._handles if each.hooks_dict_ref() is not None]
         inputs = list(_tensors((args, kwargs)))
         self._claim_nodes(inputs, self._running[-1].name if self._running else None)
-        # Later arguments are often masks, in which -inf is normal.
-        self._running.append(_Frame(name, _finite(inputs[:1])))
+        norm_input = None
         if is_norm and inputs and inputs[0].numel():
             history = self.report.norms.setdefault(name, NormHistory())
             if not recomputing:
-                fused_add = is_native(module) and len(inputs) == 2
-                _record_input(history, module, inputs[: 2 if fused_add else 1])
+                terms = inputs if is_native(module) and len(inputs) == 2 else inputs[:1]
+                norm_input = torch.stack([term.detach().double() for term in terms]).sum(0)
             if inputs[0].requires_grad and torch.is_grad_enabled():
                 self._record_gradient(history, inputs[0])
+        # Later arguments are often masks, in which -inf is normal.
+        self._running.append(_Frame(name, _finite(inputs[:1]), norm_input))
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if not self._running or self._running[-1].name != name:
             return  # An earlier pre-hook raised.
         outputs = list(_tensors(output))
+        if (input := self._running[-1].norm_input) is not None:
+            input = torch.atleast_1d(input)
+            dim = feature_dim(module, input, outputs[0] if outputs else None)
+            _record_input(self.report.norms[name], input.movedim(dim, -1))
         self._claim_nodes(outputs, name)
         if self.report.first_nonfinite is None and not _finite(outputs):
             # Every earlier output was finite, so blame the innermost module with a finite input.
@@ -129,18 +136,10 @@ def _finite(value: Any) -> bool:
     return all(tensor.detach().isfinite().all() for tensor in _tensors(value))
 
 
-def _record_input(history: NormHistory, norm: nn.Module, terms: list[Tensor]) -> None:
-    input = torch.stack([term.detach().double() for term in terms]).sum(0)
-    if isinstance(norm, CHANNEL_NORMS) or _is_channels_first(norm, input):
-        input = input.movedim(1, -1)
+def _record_input(history: NormHistory, input: Tensor) -> None:
     mean_squares = input.reshape(-1, input.shape[-1]).square().mean(0)
     ratios = (mean_squares / mean_squares.median()).sqrt().nan_to_num(0, posinf=torch.inf)
     largest, indices = ratios.topk(min(_MAX_OUTLIERS, len(ratios)))
     pairs = zip(indices.tolist(), largest.tolist(), strict=True)
     history.input_rms.append(mean_squares.mean().sqrt().item())
     history.outliers.append({index: ratio for index, ratio in pairs if ratio >= _OUTLIER_RATIO})
-
-
-def _is_channels_first(norm: nn.Module, input: Tensor) -> bool:
-    shape = getattr(getattr(norm, "weight", None), "shape", None)
-    return shape == input.shape[1:2] and shape != input.shape[-1:]
