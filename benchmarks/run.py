@@ -6,8 +6,10 @@ run. The speed-up is over the fastest peer of each case. CL marks a channels-las
 
 import argparse
 import importlib.util
+import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatch
 from itertools import product
 from pathlib import Path
@@ -86,15 +88,43 @@ def select_peers(options: argparse.Namespace, device: str) -> list[str]:
     return options.peers
 
 
+def check_case(case: Case) -> None:
+    """Lets the op refuse a shape, on the meta device so that nothing is allocated."""
+    try:
+        case.op.ours(*(each.value for each in case.op.operands(replace(case, device="meta"))))
+    except (ValueError, RuntimeError, TypeError) as refusal:
+        size, cause = "x".join(map(str, case.shape)), str(refusal).partition("\n")[0]
+        raise ValueError(f"{case.op.name} cannot take --shape {size}: {cause}") from None
+
+
+def load(path: Path) -> Run:
+    run = Run.load(path)
+    try:  # The report reads every field, so it finds any that is missing or of the wrong type.
+        report.title(run), report.heading(run), report.summary(run)
+        for result in run.results:
+            report.line(run, result)
+    except KeyError as key:
+        raise ValueError(f"cannot load {path}: it lacks or misnames {key}") from None
+    except (TypeError, ValueError, AttributeError) as cause:
+        raise ValueError(f"cannot load {path}: {cause}") from None
+    return run
+
+
 def plan(options: argparse.Namespace) -> tuple[Run, list[Case]]:
     """The run so far and the cases still to measure. Refuses bad options before any work."""
     for path in filter(None, (options.json, options.plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: name a file in a directory that exists")
-    if options.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib")
+    if options.plot:
+        if not importlib.util.find_spec("matplotlib"):
+            raise ValueError("--plot needs matplotlib")
+        from harness.plot import check_format
+
+        check_format(options.plot)
     if options.load:
-        return Run.load(options.load), []
+        return load(options.load), []
+    if not 0 <= options.seconds < math.inf:
+        raise ValueError(f"--seconds must be finite and at least 0, but is {options.seconds}")
     if options.threads < 1:
         raise ValueError(f"--threads must be at least 1, but is {options.threads}")
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -104,6 +134,8 @@ def plan(options: argparse.Namespace) -> tuple[Run, list[Case]]:
     peers, cases = select_peers(options, device), list(select_cases(options, device))
     if not cases:
         raise ValueError("none of the chosen ops takes a shape of that rank in that layout")
+    for case in cases:
+        check_case(case)
     return Run(device, peers, environment.describe(device, peers)), cases
 
 
@@ -119,7 +151,7 @@ def main() -> None:
     try:
         run, cases = plan(options)
     except (ValueError, OSError) as mistake:
-        parser.error(str(mistake))
+        parser.exit(2, f"{parser.prog}: error: {mistake}\n")
 
     print(f"{report.title(run)}\n\n{report.heading(run)}", flush=True)
     for result in run.results:
@@ -133,6 +165,12 @@ def main() -> None:
             print(*(report.line(run, result) for result in results), sep="\n", flush=True)
     except WrongResult as wrong:
         sys.exit(f"warpnorm gave a wrong result for {wrong}")
+    except RuntimeError as failure:
+        if not isinstance(failure, torch.OutOfMemoryError) and "allocate memory" not in str(
+            failure
+        ):
+            raise
+        sys.exit(f"out of memory in {case.op.name} at shape {'x'.join(map(str, case.shape))}")
     finally:  # an interrupted run keeps what it has measured
         status("")
         if options.json and run.results:

@@ -117,6 +117,11 @@ def test_a_failing_peer_is_only_reported(run, benchmark_script, monkeypatch):
         ("--op softmax", "no op matches 'softmax'"),
         ("--op group_norm --shape 4x8", "shape of that rank"),
         ("--peers liger", "liger needs --device cuda"),
+        ("--op batch_norm --shape 1x4x1x1", "batch_norm cannot take --shape 1x4x1x1"),
+        ("--op relu --shape 9999999999x9999999999", "relu cannot take --shape"),
+        ("--seconds nan", "--seconds must be finite"),
+        ("--plot results.doc", "cannot draw a .doc file"),
+        ("--load missing.json", "missing.json"),
         ("--json missing/results.json", "cannot write missing/results.json"),
     ],
 )
@@ -124,5 +129,38 @@ def test_bad_options_are_refused_before_any_work(run, capsys, options, message):
     with pytest.raises(SystemExit):
         run(options)
     printed = capsys.readouterr()
-    assert message in printed.err
+    (line,) = printed.err.splitlines()
+    assert message in line
     assert not printed.out
+
+
+def with_result(**fields):
+    return FORMAT_1 | {"results": [FORMAT_1["results"][0] | fields]}
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"format": 1}, "results"),
+        ({"format": 2}, "format 1, but found 2"),
+        (FORMAT_1 | {"environment": {}}, "threads"),
+        (FORMAT_1 | {"results": [7]}, "int"),
+        (with_result(times={}), "lacks"),
+        (with_result(mode="sideways"), "sideways"),
+        (with_result(bytes_moved="many"), "str"),
+    ],
+)
+def test_a_damaged_file_of_results_is_refused_in_one_line(run, capsys, tmp_path, record, message):
+    saved = tmp_path / "damaged.json"
+    saved.write_text(json.dumps(record))
+    with pytest.raises(SystemExit):
+        run("--load", saved)
+    printed = capsys.readouterr()
+    (line,) = printed.err.splitlines()
+    assert "cannot load" in line and message in line
+    assert not printed.out
+
+
+def test_a_shape_beyond_memory_is_reported_in_one_line(run):
+    with pytest.raises(SystemExit, match="out of memory in relu at shape 999999999x999999"):
+        run("--op relu --shape 999999999x999999 --peers")

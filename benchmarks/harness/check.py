@@ -65,10 +65,20 @@ class Reference:
         grads = [self.take(grad, self.axis, slices) for grad in self.workload.grad_outputs]
         return tuple(x.detach() for x in as_tuple(Workload(operands, grads).bind(self.stock)()))
 
+    def largest(self, sampled: Tensor, axis: int | None) -> Tensor:
+        """The largest magnitude in each sampled slice, or in all of a parameter's gradient."""
+        if axis is None or sampled.squeeze().dim() <= 1:
+            return sampled.abs().max()
+        return sampled.abs().movedim(axis, 0).reshape(len(self.sample), -1).amax(1)
+
     def error(self, results: Any) -> float:
-        """The worst max|got - ref| / max(1, max|ref|) among the results; NaN if one holds NaN."""
+        """The worst max|got - ref| / max(1, max|ref|) of any slice; NaN if a result holds NaN.
+
+        The operands are of order 1, so a slice of zeros cannot pass under that floor.
+        """
         errors = []
         for result, axis, expected in zip(as_tuple(results), self.axes, self.expected, strict=True):
             got = self.take(torch.as_tensor(result), axis, self.sample)
-            errors.append((got - expected).abs().max() / expected.abs().max().clamp(min=1))
+            wrong, size = (self.largest(x, axis) for x in (got - expected, expected))
+            errors.append((wrong / size.clamp(min=1)).max())
         return torch.stack(errors).max().item()

@@ -4,6 +4,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from .report import families, title
@@ -11,6 +12,12 @@ from .results import Run
 
 COLOURS = {"forward": "#2a78b5", "forward+backward": "#e58a2d"}
 BAR = 0.38
+
+
+def check_format(path: Path) -> None:
+    known = FigureCanvasBase.get_supported_filetypes()
+    if path.suffix and path.suffix[1:].lower() not in known:
+        raise ValueError(f"cannot draw a {path.suffix} file: choose from {', '.join(known)}")
 
 
 def plot(run: Run, path: Path) -> None:

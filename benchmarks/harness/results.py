@@ -72,7 +72,16 @@ class Run:
 
     @staticmethod
     def load(path: Path) -> "Run":
-        record = json.loads(path.read_text())
+        """Raises ValueError, with the cause, if the file does not hold a run."""
+        try:
+            return Run._from(json.loads(path.read_text()))
+        except KeyError as key:
+            raise ValueError(f"cannot load {path}: it lacks the field {key}") from None
+        except (TypeError, ValueError, AttributeError) as cause:
+            raise ValueError(f"cannot load {path}: {cause}") from None
+
+    @staticmethod
+    def _from(record: Any) -> "Run":
         found = record.get("format") if isinstance(record, dict) else None
         if found != FORMAT:
             raise ValueError(f"expected benchmark results of format {FORMAT}, but found {found}")
@@ -85,4 +94,7 @@ def _result(record: dict[str, Any]) -> Result:
         name: Measurement(**time | {"error": math.nan if time["error"] is None else time["error"]})
         for name, time in record["times"].items()
     }
+    for name in {OURS, LIMIT, *times}:
+        if not 0 < times[name].seconds < math.inf:
+            raise ValueError(f"{name} has a time of {times[name].seconds} seconds")
     return replace(Result(**record), shape=tuple(record["shape"]), times=times)
