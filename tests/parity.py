@@ -1,10 +1,12 @@
 """Runs a call forward and backward, and holds the results to the contract's accuracy."""
 
+import math
+
 import numpy as np
 import torch
 
 import reference
-from op_table import HALF_DTYPES, RUNNING
+from op_table import FULL_SIZE, HALF_DTYPES, RUNNING
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12} | {
     dtype: torch.finfo(dtype).eps for dtype in HALF_DTYPES
@@ -16,8 +18,61 @@ def to_numpy(tensor):
 
 
 def error(got, want, floor=1.0):
-    """max|got - want| / max(floor, max|want|). NaN if either holds a NaN."""
-    return np.abs(got - want).max(initial=0) / max(floor, np.abs(want).max(initial=0))
+    """The worst row's max|got - want| / max(floor, max|want|). NaN if either holds a NaN.
+
+    Rows lie along the last axis, and `floor` may have a value for each.
+    """
+    wrong, size = (np.abs(np.atleast_1d(x)).max(-1, initial=0) for x in (got - want, want))
+    return (wrong / np.maximum(np.maximum(floor, size), np.finfo(float).tiny)).max(initial=0)
+
+
+def as_groups(call, x):
+    """A full-size array with one row for each set of values that the op treats together."""
+    if "normalized_shape" in call.arguments:
+        return x.reshape(-1, math.prod(call["normalized_shape"]))
+    if call.function == "group_norm":
+        return x.reshape(len(x) * call["num_groups"], -1)
+    if call.function == "instance_norm":
+        return x.reshape(math.prod(x.shape[:2]), -1)
+    if call.function == "batch_norm":
+        return np.moveaxis(x, 1, 0).reshape(x.shape[1], -1)
+    if call.function == "weight_norm":
+        dim = call.arguments.get("dim", 0)
+        return (
+            x.reshape(1, -1)
+            if dim in (None, -1)
+            else np.moveaxis(x, dim, 0).reshape(x.shape[dim], -1)
+        )
+    return x
+
+
+def _spread(call):
+    """What each group of a norm is divided by, and so its input gradient too. Otherwise 1."""
+    get = call.arguments.get
+    own_statistics = get("training", call.function != "batch_norm") and get("use_input_stats", True)
+    if not (call.function.endswith("_norm") and own_statistics):
+        return 1
+    x = to_numpy(call.input) + (to_numpy(call["residual"]) if "residual" in call.tensors else 0)
+    x = as_groups(call, x)
+    uncentered = call.function.endswith(("rms_norm", "weight_norm"))
+    return np.sqrt((x * x).mean(-1)) if uncentered else x.std(-1)
+
+
+def result_error(call, name, got, want, floor=1.0):
+    """The contract's error for one of the results that `run` names.
+
+    A full-size result is measured per row or group, so that a large neighbour hides nothing. The
+    floor of an input gradient shrinks as its group's spread grows, as the gradient itself does.
+    """
+    if not want.size:
+        return 0.0
+    if name in RUNNING and floor:  # Each channel is a group.
+        return error(got[:, None], want[:, None], floor)
+    if name.removeprefix("grad_") not in ("output", "summed", *FULL_SIZE):
+        return error(got.ravel(), want.ravel(), floor)
+    if name.startswith("grad_"):
+        floor = floor / np.maximum(1, _spread(call))
+    return error(as_groups(call, got), as_groups(call, want), floor)
 
 
 def assert_same_bits(got, want):
@@ -103,6 +158,7 @@ def check(call, grads=None, wrt=None, floor=1.0):
     for name, got in results.items():
         assert got.dtype == (dtypes.get(name) or call[name.removeprefix("grad_")].dtype), name
         assert got.shape == want[name].shape, name
-        found, allowed = error(to_numpy(got), want[name], floor), _tolerance(call, name, got.dtype)
+        found = result_error(call, name, to_numpy(got), want[name], floor)
+        allowed = _tolerance(call, name, got.dtype)
         assert found <= allowed, f"{name} is off by {found:.3g}; {allowed:.3g} is allowed"
     return results

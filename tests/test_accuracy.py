@@ -1,11 +1,13 @@
 """The norms keep their accuracy on data that defeats plain fp32 arithmetic."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import parity
-from op_table import DTYPES, FULL_SIZE, OP, channels_last, family, rows
+from op_table import DTYPES, FULL_SIZE, OP, RUNNING, channels_last, family, rows
 
 SHAPES = {"row": (5, 300), "channel": (2, 6, 9, 11), "weight": (6, 5, 7)}
 
@@ -52,33 +54,95 @@ def test_means_that_differ_between_samples_and_channels(backend, op, arrange):
 def test_one_huge_outlier(backend, op, arrange, position, size):
     call = make(op, arrange, backend)
     call.input[(slice(None), *[position] * (call.input.dim() - 1))] = size
-    parity.check(call)
+    parity.check(call, through_the_norm(call))
+
+
+def through_the_norm(call):
+    """Incoming gradients with none for `summed`, which would swamp a small one of the norm's."""
+    grads = parity.random_grads(call)
+    return [grads[0], *map(torch.zeros_like, grads[1:])]
+
+
+@pytest.mark.parametrize("op", MEASURING)
+def test_the_measure_of_error_notices_one_group_without_a_gradient(op):
+    call = op.call(SHAPES[op.family])
+    call.input[(0,) * call.input.dim()] = 1e9
+    name = "v" if op.family == "weight" else "input"
+    want = parity.expect(call)[1](*map(parity.to_numpy, through_the_norm(call)))[name]
+    lost = np.where(np.abs(want) < 1e-6, 0, want)
+    assert (
+        parity.result_error(call, f"grad_{name}", lost, want)
+        > 100 * parity.TOLERANCE[torch.float32]
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("magnitude", [1e-12, 1e8, 1e15])
+@pytest.mark.parametrize("magnitude", [1e-18, 1e-12, 1e8, 1e15])
 @in_both_formats(MEASURING)
 def test_extreme_magnitudes(backend, op, arrange, magnitude, dtype):
-    call = make(op, arrange, backend, dtype).map(lambda x: x * magnitude, FULL_SIZE)
-    call = call if op.family == "weight" else call.replace(eps=1e-35)
+    call = at_magnitude(make(op, arrange, backend, dtype), magnitude)
     grads = parity.random_grads(call)
     for grad_summed in grads[1:]:
         grad_summed /= magnitude  # Or it would swamp the norm's own gradient.
     parity.check(call, grads, floor=0)
 
 
-@pytest.mark.parametrize("magnitude", [1e18, 1e19, 1e25, 1e37])
-@in_both_formats(MEASURING)
-def test_overflowing_squares_never_give_a_finite_wrong_result(backend, op, arrange, magnitude):
-    call = make(op, arrange, backend).map(lambda x: x * magnitude, FULL_SIZE)
-    grads = parity.random_grads(call)
+def assert_right_or_not_finite(call, create_graph=False):
+    grads = through_the_norm(call)
     want, backward = parity.expect(call)
     want |= {f"grad_{name}": x for name, x in backward(*map(parity.to_numpy, grads)).items()}
-    for name, tensor in parity.run(call, grads).items():
+    leaves = call.with_leaves()
+    outputs = leaves()
+    wrt = leaves.differentiable
+    found = torch.autograd.grad(outputs, [*wrt.values()], grads, create_graph=create_graph)
+    results = {"output": outputs[0]} | {f"grad_{n}": x for n, x in zip(wrt, found, strict=True)}
+    results |= {name: leaves[name] for name in RUNNING if name in leaves.tensors}
+    for name, tensor in results.items():
         got = parity.to_numpy(tensor)
-        # A running variance may be too large for its type, and so rightly infinite.
-        excused = np.isnan(got) | (np.isinf(got) & (np.abs(want[name]) > 3.4e38))
-        assert parity.error(np.where(excused, want[name], got), want[name], 0) <= 1e-5, name
+        finite = np.where(np.isfinite(got), got, want[name])
+        assert parity.result_error(call, name, finite, want[name], floor=0) <= 1e-5, name
+
+
+def at_magnitude(call, magnitude):
+    """With the least eps that the op allows."""
+    call = call.map(lambda x: x * magnitude, FULL_SIZE)
+    return call if "v" in call.tensors else call.replace(eps=1e-99 * ("batch" in call.function))
+
+
+OUT_OF_RANGE = [
+    1e-42,
+    1e-30,
+    1e-25,
+    1e-23,
+    1e-22,
+    1e-21,
+    1e-20,
+    1e-19,
+    1e18,
+    1e19,
+    1e25,
+    1e30,
+    1e37,
+]
+WITH_RELU = [replace(op.using(activation="relu"), name=f"{op.name}_relu") for op in CENTERING[2:]]
+
+
+@in_both_formats(MEASURING + WITH_RELU)
+def test_out_of_range_a_result_is_right_or_not_finite(backend, op, arrange):
+    for magnitude in OUT_OF_RANGE:
+        assert_right_or_not_finite(at_magnitude(make(op, arrange, backend), magnitude))
+
+
+@pytest.mark.parametrize("op", MEASURING + WITH_RELU)
+def test_out_of_range_the_plain_definition_is_right_or_not_finite(op):
+    for magnitude in OUT_OF_RANGE:
+        assert_right_or_not_finite(at_magnitude(op.call(), magnitude), create_graph=True)
+
+
+@in_both_formats(family("row", "channel"))
+def test_eps_protects_a_norm_at_any_small_magnitude(backend, op, arrange):
+    for magnitude in (0, 1e-42, 1e-25, 1e-20):
+        parity.check(make(op, arrange, backend).map(lambda x, m=magnitude: x * m, FULL_SIZE))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -93,7 +93,8 @@ def test_gradients_keep_their_accuracy_with_create_graph(device, op, dtype, mean
     leaves = call.differentiable
     found = torch.autograd.grad(call(), [*leaves.values()], grads, create_graph=True)
     for name, got in zip(leaves, found, strict=True):
-        assert parity.error(parity.to_numpy(got), want[name]) <= parity.TOLERANCE[dtype], name
+        error = parity.result_error(call, f"grad_{name}", parity.to_numpy(got), want[name])
+        assert error <= parity.TOLERANCE[dtype], name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
