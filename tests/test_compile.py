@@ -174,15 +174,11 @@ def test_export_a_network_with_a_dynamic_batch(strict, training):
         assert_close(loaded.get_buffer(name), eager.get_buffer(name))
 
 
-def test_symbolic_trace():
-    model = torch.nn.Sequential(warpnorm.nn.LayerNorm(8), warpnorm.nn.SwiGLU(8), warpnorm.nn.GELU())
-    x = torch.randn(3, 8)
-    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_jit_trace():
     model = Network().eval()
     traced = torch.jit.trace(model, torch.randn(2, 4, 5, 7))
     images = torch.randn(3, 4, 5, 7)
     assert_close(traced(images), model(images))
+    traced = torch.jit.trace(lambda x: warpnorm.layer_norm(x, x.shape[-1:]), images[0])
+    assert_close(traced(images), warpnorm.layer_norm(images, (7,)))

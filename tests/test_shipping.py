@@ -1,6 +1,7 @@
 """Every function and module survives torch.export, AOTInductor and both ONNX exporters."""
 
 import copy
+import re
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 
 import probes
 import warpnorm
-from building import run
+from building import ROOT, run
 from op_table import OP, rows
 from shipping import MODULES, VARIANTS, EveryFunction, Everything
 
@@ -97,6 +98,35 @@ def test_onnx_keeps_half_types_and_computes_in_fp32(tmp_path, exporter):
     model = EveryFunction(ops, torch.float16)
     exporter(model, tmp_path / "model.onnx")
     assert_same_in_onnx_runtime(tmp_path / "model.onnx", model, rtol=2e-3, atol=2e-3)
+
+
+def test_the_manual_s_recipe_for_folding_a_batch_norm():
+    page = (ROOT / "docs/shipping.md").read_text()
+    first, *_, last = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(first, names)
+    names["model"].train()(torch.randn(4, 3, 8, 8) * 5)
+    names["model"].eval()
+    exec(last, names)
+    assert_close(*(names[model](*names["example"]) for model in ("folded", "model")))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_gets_standard_norms_and_folds_a_batch_norm(tmp_path, dynamo):
+    onnx, _ = pytest.importorskip("onnx"), pytest.importorskip("onnxscript")
+    norms = warpnorm.nn.BatchNorm2d(4, activation="relu"), warpnorm.nn.LayerNorm(5)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), *norms).eval()
+    torch.onnx.export(model, (torch.randn(2, 3, 5, 5),), tmp_path / "model.onnx", dynamo=dynamo)
+    operators = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert operators == ["Conv", "Relu", "LayerNormalization"]
+
+
+def test_dynamic_quantisation_reaches_the_projections_of_a_block():
+    block, x = warpnorm.nn.SwiGLU(16), torch.randn(4, 16)
+    quantised = torch.ao.quantization.quantize_dynamic(block, {torch.nn.Linear})
+    assert quantised.gate_proj.weight().is_quantized
+    assert_close(quantised(x), block(x), rtol=0, atol=0.03)
 
 
 def test_importing_warpnorm_imports_no_exporter_or_compiler():

@@ -54,8 +54,8 @@ def _ops(*tensors: Tensor | None) -> Any:
     """The quick bindings, unless a tracer, a mode or a tensor subclass has to see the call."""
     if is_compiling():
         return _TORCH_OPS
-    if _is_tracing():  # The older ONNX exporter records with torch.jit.trace.
-        return _onnx if _onnx.exporting() else _TORCH_OPS
+    if _is_tracing() and _onnx.exporting():  # The older exporter records with torch.jit.trace.
+        return _onnx
     return _TORCH_OPS if has_torch_function(tensors) else bindings
 
 
