@@ -26,7 +26,7 @@ HOST_RUNNER = [pytest.param("host_runner", marks=pytest.mark.host_runner)]
 ERRING = [
     pytest.param(f"host_runner-{end}", marks=pytest.mark.host_runner) for end in ("low", "high")
 ]
-ACCURACY_TESTS = ("test_activations",)
+ACCURACY_TESTS = ("test_accuracy", "test_activations")
 GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
 
 

@@ -128,9 +128,9 @@ WITH_RELU = [replace(op.using(activation="relu"), name=f"{op.name}_relu") for op
 
 
 @in_both_formats(MEASURING + WITH_RELU)
-def test_out_of_range_a_result_is_right_or_not_finite(cpu_backend, op, arrange):
+def test_out_of_range_a_result_is_right_or_not_finite(backend, op, arrange):
     for magnitude in OUT_OF_RANGE:
-        assert_right_or_not_finite(at_magnitude(make(op, arrange, cpu_backend), magnitude))
+        assert_right_or_not_finite(at_magnitude(make(op, arrange, backend), magnitude))
 
 
 @pytest.mark.parametrize("op", MEASURING + WITH_RELU)

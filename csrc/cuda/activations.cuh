@@ -1,5 +1,5 @@
-// The shared activation formulas, on a pack. The kind is a run-time value: one uniform branch per
-// pack costs little, and saves a kernel for each kind.
+// The shared activation formulas, on a pack. The kind is a run-time value: one uniform branch in a
+// kernel costs little, and saves a kernel for each kind.
 #pragma once
 
 #include "core/activations.h"
@@ -17,16 +17,12 @@ struct Math {
   static WARPNORM_DEVICE T fma(T a, T b, T c) { return ::fma(a, b, c); }
   static WARPNORM_DEVICE T at_least(T x, T bound) { return x < bound ? bound : x; }
   static WARPNORM_DEVICE T at_most(T x, T bound) { return x > bound ? bound : x; }
-  static WARPNORM_DEVICE T exp2(T x) { return ::exp2(x); }
   static WARPNORM_DEVICE T erfc(T x) { return ::erfc(x); }
-  // In float, the hardware's approximation, which is good to 2 ulp.
-  static WARPNORM_DEVICE T reciprocal(T x) {
-    if constexpr (std::is_same_v<T, float>) {
-      return __fdividef(1, x);
-    } else {
-      return 1 / x;
-    }
-  }
+  // In float these lose results below 1.2e-38, and so activations below about 1e-36.
+  static WARPNORM_DEVICE float exp2(float x) { return approximate_exp2(x); }
+  static WARPNORM_DEVICE double exp2(double x) { return ::exp2(x); }
+  static WARPNORM_DEVICE float reciprocal(float x) { return approximate_reciprocal(x); }
+  static WARPNORM_DEVICE double reciprocal(double x) { return 1 / x; }
 };
 
 template <typename... Formulas, typename F>
@@ -35,19 +31,15 @@ WARPNORM_DEVICE void visit_formula(ActivationTable<Formulas...>, Activation kind
 }
 
 // x = f(x)
-template <typename Table, typename T, int N>
-WARPNORM_DEVICE void activate(Activation kind, Pack<T, N>& x) {
-  visit_formula(Table{}, kind, [&](auto formula) {
-    unrolled<N>([&](int i) { x[i] = formula.template forward<Math<T>>(x[i]); });
-  });
+template <typename Formula, typename T, int N>
+WARPNORM_DEVICE void activate(Formula, Pack<T, N>& x) {
+  unrolled<N>([&](int i) { x[i] = Formula::template forward<Math<T>>(x[i]); });
 }
 
 // grad = f'(x) * grad
-template <typename Table, typename T, int N>
-WARPNORM_DEVICE void differentiate(Activation kind, const Pack<T, N>& x, Pack<T, N>& grad) {
-  visit_formula(Table{}, kind, [&](auto formula) {
-    unrolled<N>([&](int i) { grad[i] = formula.template backward<Math<T>>(x[i], grad[i]); });
-  });
+template <typename Formula, typename T, int N>
+WARPNORM_DEVICE void differentiate(Formula, const Pack<T, N>& x, Pack<T, N>& grad) {
+  unrolled<N>([&](int i) { grad[i] = Formula::template backward<Math<T>>(x[i], grad[i]); });
 }
 
 }  // namespace warpnorm::cuda

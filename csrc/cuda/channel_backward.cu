@@ -1,13 +1,16 @@
-// With h = activation'(xhat * weight + bias) * grad_output and g = h * weight, over each group:
-//   grad_input = rstd * ((g - mean(g)) - xhat * mean(g * xhat))
+// With h = activation'(xhat * weight + bias) * grad_output and g = h * scale, where scale is
+// rstd * weight, over each group:
+//   grad_input = g - mean(g) - xhat * mean(g * xhat)
 //   grad_weight = sum of h * xhat over a channel, and grad_bias of h.
 //
 // Three steps: sum h and h * xhat over each slice of each channel; total those by group and by
 // channel; and apply. When one team has a whole planar group, one kernel does all three.
-#include "cuda/channels.cuh"
+// The means are of g as it is rounded in the last step, so a group of one value gives exactly zero.
+#include "cuda/interleaved.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
-#include "warpnorm/reduce.cuh"
+#include "cuda/planar.cuh"
+#include "cuda/team.cuh"
 
 namespace warpnorm::cuda {
 namespace {
@@ -32,8 +35,9 @@ template <typename F>
 struct Terms {
   typename F::Values d, h;
 
-  template <typename AffineOf>
-  WARPNORM_DEVICE Terms(const ChannelBackward& args, const Operands<F>& raw, AffineOf&& affine)
+  template <typename Formula, typename AffineOf>
+  WARPNORM_DEVICE Terms(const ChannelBackward& args, Formula formula, const Operands<F>& raw,
+                        AffineOf&& affine)
       : d(F::widen(raw.input, args.input.dtype)),
         h(F::widen(raw.grad_output, args.grad_output.dtype)) {
     typename F::Values activated;
@@ -41,21 +45,27 @@ struct Terms {
       activated[i] = affine(i)(d[i]);
       d[i] -= affine(i).pivot;
     });
-    differentiate<FusedActivations>(args.activation, activated, h);
+    differentiate(formula, activated, h);
   }
 };
 
-// From sums of h and h * d to sums of h and h * xhat.
+// From sums of h and h * d to sums of h and h * xhat. Without statistics the slope of a ReLU is
+// unknown, though it passes the gradient as it does at any NaN.
 template <typename Acc>
-WARPNORM_DEVICE Pair<Acc> normalised(const Pair<Acc>& sums, const GroupStats<Acc>& stats) {
-  return {sums[0], fma(-stats.correction, sums[0], sums[1]) * stats.rstd};
+WARPNORM_DEVICE Pair<Acc> normalised(const ChannelBackward& args, const Pair<Acc>& sums,
+                                     const GroupStats<Acc>& stats) {
+  const bool unknown = args.activation == Activation::Relu && isnan(stats.rstd);
+  return {unknown ? stats.rstd : sums[0], fma(-stats.correction, sums[0], sums[1]) * stats.rstd};
 }
 
 // From a group's sums of g and g * xhat to the two means of the formula.
 template <typename T>
 WARPNORM_DEVICE Pair<T> means_from(const ChannelBackward& args, const ChannelPlan& plan,
                                    const Pair<T>& sums) {
-  if (args.reduction == Reduction::Length) return {0, sums[1]};
+  // With one value xhat^2 is 1, so a length's term is g itself, which then cancels exactly.
+  if (args.reduction == Reduction::Length) {
+    return plan.group_elements == 1 ? Pair<T>{sums[0], 0} : Pair<T>{0, sums[1]};
+  }
   const T share = 1 / static_cast<T>(plan.group_elements);
   return {sums[0] * share, sums[1] * share};
 }
@@ -67,15 +77,14 @@ struct Feedback {
 
   Feedback() = default;
   WARPNORM_DEVICE Feedback(const GroupStats<Acc>& stats, const Pair<Acc>& means)
-      : slope(-stats.rstd * means[1] * stats.rstd),
-        intercept(-fma(stats.correction, slope, stats.rstd * means[0])) {}
+      : slope(-stats.rstd * means[1]), intercept(-fma(stats.correction, slope, means[0])) {}
 };
 
-template <typename F, typename AffineOf, typename FeedbackOf>
-WARPNORM_DEVICE void write_gradient(const ChannelBackward& args, int64_t offset,
+template <typename F, typename Formula, typename AffineOf, typename FeedbackOf>
+WARPNORM_DEVICE void write_gradient(const ChannelBackward& args, Formula formula, int64_t offset,
                                     const Operands<F>& raw, AffineOf&& affine,
                                     FeedbackOf&& feedback) {
-  Terms<F> terms(args, raw, affine);
+  Terms<F> terms(args, formula, raw, affine);
   unrolled<F::kSize>([&](int i) { terms.h[i] *= affine(i).scale; });
   if (args.reduction != Reduction::Given) {  // Not zero times d, which may be infinite.
     unrolled<F::kSize>(
@@ -101,8 +110,8 @@ __global__ void __launch_bounds__(kPlanarThreads, kBackwardThreads / kPlanarThre
 
   Pair<Acc> sums{};
   if (phase != Phase::Apply) {
-    stream(walk, read, [&](const auto&, const auto& raw) {
-      const Terms<F> terms(args, raw, affine);
+    Stream(walk, read).for_each(args.activation, [&](auto formula, const auto&, const auto& raw) {
+      const Terms<F> terms(args, formula, raw, affine);
       Pair<Acc> pack{};
       unrolled<F::kSize>([&](int i) {
         pack[0] += terms.h[i];
@@ -110,8 +119,8 @@ __global__ void __launch_bounds__(kPlanarThreads, kBackwardThreads / kPlanarThre
       });
       unrolled<2>([&](int i) { sums[i] += pack[i]; });
     });
-    block_sum(sums.elements, shared_memory<Acc>());
-    sums = normalised(sums, stats);
+    Team<Acc>().sum(sums.elements);
+    sums = normalised(args, sums, stats);
     if (slice.length > 0 && threadIdx.x == 0) {
       if (partials) {
         store(partials + slice.index, sums);
@@ -125,13 +134,13 @@ __global__ void __launch_bounds__(kPlanarThreads, kBackwardThreads / kPlanarThre
 
   Feedback<Acc> feedback;
   if (phase == Phase::Both) {
-    const Acc weight = scalar_or<Acc>(1, args.weight, channel);
-    feedback = {stats, means_from<Acc>(args, plan, {sums[0] * weight, sums[1] * weight})};
+    const Acc scale = affine(0).scale;
+    feedback = {stats, means_from<Acc>(args, plan, {sums[0] * scale, sums[1] * scale})};
   } else if (means) {
     feedback = {stats, load(means + group)};
   }
-  stream(walk, read, [&](const auto& at, const auto& raw) {
-    write_gradient<F>(args, at.offset(), raw, affine, [&](int) { return feedback; });
+  Stream(walk, read).for_each(args.activation, [&](auto formula, const auto& at, const auto& raw) {
+    write_gradient<F>(args, formula, at.offset(), raw, affine, [&](int) { return feedback; });
   });
 }
 
@@ -140,36 +149,33 @@ template <typename F, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThreads)
     interleaved_sums_kernel(int64_t first_block, ChannelBackward args, ChannelPlan plan,
                             Pair<Acc>* partials) {
-  const InterleavedSlice<F::kSize> slice(plan, first_block + blockIdx.x);
-  const InterleavedWalk walk(args, plan, slice);
+  const InterleavedSlice<F::kSize> slice(args, plan, first_block + blockIdx.x);
+  Stream stream(InterleavedWalk(args, plan, slice), Operands<F>::reader(args));
 
-  typename F::Values sums{}, products{};
-  if (walk.more()) {
-    Affine<Acc> affines[F::kSize];
-    slice.for_each_group(args, plan, [&](int i, int64_t group) {
-      affines[i] = affine_of(args, load(stats_of<Acc>(args, group)), slice.channel() + i);
+  Affine<Acc> affines[F::kSize];
+  share_by_channel(args, plan, slice, affines, [&](int64_t channel, int64_t group) {
+    return affine_of(args, load(stats_of<Acc>(args, group)), channel);
+  });
+  Pair<Acc> sums[F::kSize] = {};
+  stream.for_each(args.activation, [&](auto formula, const auto&, const auto& raw) {
+    const Terms<F> terms(args, formula, raw, [&](int i) { return affines[i]; });
+    unrolled<F::kSize>([&](int i) {
+      sums[i][0] += terms.h[i];
+      sums[i][1] = fma(terms.h[i], terms.d[i], sums[i][1]);
     });
-    stream(walk, Operands<F>::reader(args), [&](const auto&, const auto& raw) {
-      const Terms<F> terms(args, raw, [&](int i) { return affines[i]; });
-      unrolled<F::kSize>([&](int i) {
-        sums[i] += terms.h[i];
-        products[i] = fma(terms.h[i], terms.d[i], products[i]);
-      });
-    });
-  }
-  Stage<F>::put(0, sums);
-  Stage<F>::put(1, products);
-  __syncthreads();
+  });
 
-  slice.for_each_partial(args, plan, [&](int channel, int64_t index) {
-    Pair<Acc> total{};
-#pragma unroll 2
-    for (unsigned y = 0; y < blockDim.y; ++y) {
-      unrolled<2>([&](int i) { total[i] += Stage<F>::get(i, y, channel); });
-    }
-    const int64_t series = slice.sample * args.channels + slice.first_channel + channel;
+  __syncthreads();  // Every thread has its affines, whose place the sums take.
+  LaneMerge<F>::template stage<2>([&](int value, int i) { return sums[i][value]; });
+  LaneMerge<F>::for_each(plan, slice, [&](const LaneMerge<F>& merge) {
+    const int64_t series = slice.series(args, merge.channel);
     const auto stats = load(stats_of<Acc>(args, series / plan.group_channels));
-    store(partials + index, normalised(total, stats));
+    Pair<Acc> total;
+    unrolled<2>(
+        [&](int i) { total[i] = merge.sum([&](int lane) { return merge.staged(i, lane); }); });
+    if (merge.writes) {
+      store(partials + slice.partial(plan, merge.channel), normalised(args, total, stats));
+    }
   });
 }
 
@@ -177,21 +183,22 @@ template <typename F, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThreads)
     interleaved_gradient_kernel(int64_t first_block, ChannelBackward args, ChannelPlan plan,
                                 Pair<Acc>* means) {
-  const InterleavedSlice<F::kSize> slice(plan, reversed(plan, first_block + blockIdx.x));
-  const InterleavedWalk walk(args, plan, slice);
-  if (!walk.more()) return;
+  const InterleavedSlice<F::kSize> slice(args, plan, reversed(plan, first_block + blockIdx.x));
+  Stream stream(InterleavedWalk(args, plan, slice), Operands<F>::reader(args));
 
-  Affine<Acc> affines[F::kSize];
-  Feedback<Acc> feedbacks[F::kSize];
-  slice.for_each_group(args, plan, [&](int i, int64_t group) {
+  struct Coefficients {
+    Affine<Acc> affine;
+    Feedback<Acc> feedback;
+  } own[F::kSize];
+  share_by_channel(args, plan, slice, own, [&](int64_t channel, int64_t group) {
     const auto stats = load(stats_of<Acc>(args, group));
-    affines[i] = affine_of(args, stats, slice.channel() + i);
-    if (means) feedbacks[i] = {stats, load(means + group)};
+    const auto feedback = means ? Feedback<Acc>(stats, load(means + group)) : Feedback<Acc>();
+    return Coefficients{affine_of(args, stats, channel), feedback};
   });
-  stream(walk, Operands<F>::reader(args), [&](const auto& at, const auto& raw) {
+  stream.for_each(args.activation, [&](auto formula, const auto& at, const auto& raw) {
     write_gradient<F>(
-        args, at.offset(), raw, [&](int i) { return affines[i]; },
-        [&](int i) { return feedbacks[i]; });
+        args, formula, at.offset(), raw, [&](int i) { return own[i].affine; },
+        [&](int i) { return own[i].feedback; });
   });
 }
 
@@ -204,9 +211,9 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t team = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
   const int64_t group = team - channels;
   Pair<double> total{};
-  const auto add = [&](int64_t index, double weight) {
+  const auto add = [&](int64_t index, double factor) {
     const auto partial = load(partials + index);
-    unrolled<2>([&](int i) { total[i] += weight * partial[i]; });
+    unrolled<2>([&](int i) { total[i] += factor * partial[i]; });
   };
   if (team < channels) {
     const int64_t terms = plan.series / args.channels * plan.slices;
@@ -216,11 +223,13 @@ __global__ void __launch_bounds__(kBlockThreads)
   } else if (group < groups) {
     const int64_t terms = plan.group_channels * plan.slices;
     const int64_t first_channel = group % args.groups * plan.group_channels;
+    const Acc rstd = load(&stats_of<Acc>(args, group)->rstd);
     for (int64_t i = threadIdx.x; i < terms; i += blockDim.x) {
-      add(group * terms + i, scalar_or<Acc>(1, args.weight, first_channel + i / plan.slices));
+      const Acc scale = rstd * scalar_or<Acc>(1, args.weight, first_channel + i / plan.slices);
+      add(group * terms + i, scale);
     }
   }
-  block_sum(total.elements, shared_memory<double>());
+  Team<double>().sum(total.elements);
   if (threadIdx.x > 0) return;
 
   if (team < channels) {
@@ -266,9 +275,7 @@ void launch_channel_backward(const ChannelBackward& args, const ChannelPlan& pla
   }
   if (plan.fused || !args.grad_input.data) return;
   if (!plan.interleaved) return launch_planar(Phase::Apply);
-  Launch unstaged = plan.launch;
-  unstaged.shared_bytes = 0;
-  launch<interleaved_gradient_kernel<F>>(unstaged, runtime, args, plan, means);
+  launch<interleaved_gradient_kernel<F>>(plan_interleaved_apply(plan), runtime, args, plan, means);
 }
 
 }  // namespace

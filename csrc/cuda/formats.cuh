@@ -1,10 +1,13 @@
 // Formats keep storage types out of the kernels. A format F has
 //   Acc, kSize        the arithmetic type, and the elements in a pack
+//   kVectorised       whether a pack is several elements in one access
 //   Raw, Values       a pack as it is stored, and as kSize values of Acc
+//   bytes             the size of one stored element
 //   read, write       between memory and Raw
 //   widen, narrow     between Raw and Values
 //   settle            a Raw that widens as DType::Float32 whatever its type was, with no branch
-//   parameter         Values from a weight or bias, whose type may differ from the data's.
+//   Parameters        the format of a weight or bias, whose type may differ from the data's
+//   parameter         Values from a weight or bias, read and widened at once.
 // Reading and widening are apart so that a thread can issue many loads before it waits for one.
 #pragma once
 
@@ -109,16 +112,21 @@ struct Storage {
 
 // ---- Formats ----
 
+template <int N, bool Aligned>
+struct Floats;
+
 // Every full-size operand has the half type T.
 template <typename T, bool Aligned>
 struct Halves {
   static constexpr int kSize = 8;
-  static constexpr bool kFast = Aligned;
+  static constexpr bool kVectorised = Aligned;
   using Acc = float;
   using Raw = Pack<uint32_t, 4>;
   using Values = Pack<float, kSize>;
+  using Parameters = Floats<kSize, Aligned>;
   using Stored = Storage<T, kSize, Aligned>;
 
+  static WARPNORM_DEVICE int bytes(DType) { return sizeof(T); }
   static WARPNORM_DEVICE Raw read(Array array, int64_t index) {
     Raw raw;
     Stored::read(array.data, index, raw);
@@ -156,13 +164,15 @@ struct Halves {
 template <int N, bool Aligned>
 struct Floats {
   static constexpr int kSize = N;
-  static constexpr bool kFast = Aligned && N > 1;
+  static constexpr bool kVectorised = Aligned && N > 1;
   using Acc = float;
   using Raw = Pack<uint32_t, N>;
   using Values = Pack<float, N>;
+  using Parameters = Floats;
   template <typename T>
   using Stored = Storage<T, N, Aligned>;
 
+  static WARPNORM_DEVICE int bytes(DType dtype) { return dtype == DType::Float32 ? 4 : 2; }
   static WARPNORM_DEVICE Raw read(Array array, int64_t index) {
     Raw raw{};
     if (array.dtype == DType::Float32) {
@@ -211,11 +221,13 @@ struct Floats {
 
 struct Doubles {
   static constexpr int kSize = 1;
-  static constexpr bool kFast = false;
+  static constexpr bool kVectorised = false;
   using Acc = double;
   using Raw = Pack<double, 1>;
   using Values = Raw;
+  using Parameters = Doubles;
 
+  static WARPNORM_DEVICE int bytes(DType) { return sizeof(double); }
   static WARPNORM_DEVICE Raw read(Array array, int64_t index) {
     return load(static_cast<const Raw*>(array.data) + index);
   }
@@ -235,13 +247,34 @@ WARPNORM_DEVICE void write_values(Array array, int64_t index, const typename F::
   F::write(array, index, F::narrow(values, array.dtype));
 }
 
+// Keeps a pack from being widened once for all its uses, which would take twice the registers.
+template <typename T, int N>
+WARPNORM_DEVICE Pack<T, N> afresh(Pack<T, N> raw) {
+  if constexpr (std::is_same_v<T, uint32_t>) unrolled<N>([&](int i) { raw[i] = afresh(raw[i]); });
+  return raw;
+}
+
+template <typename F>
+WARPNORM_DEVICE typename F::Values splat(typename F::Acc value) {
+  typename F::Values values;
+  unrolled<F::kSize>([&](int i) { values[i] = value; });
+  return values;
+}
+
+// One pack of an optional weight or bias.
+template <typename F>
+WARPNORM_DEVICE typename F::Values parameter_or(typename F::Acc absent, Array array,
+                                                int64_t index) {
+  return array.data ? F::parameter(array, index) : splat<F>(absent);
+}
+
 template <typename Acc>
 using Scalars = std::conditional_t<std::is_same_v<Acc, double>, Doubles, Floats<1, true>>;
 
 // One element of an optional array.
 template <typename Acc>
 WARPNORM_DEVICE Acc scalar_or(Acc absent, Array array, int64_t index) {
-  return array.data ? Scalars<Acc>::parameter(array, index)[0] : absent;
+  return parameter_or<Scalars<Acc>>(absent, array, index)[0];
 }
 
 template <typename Acc>

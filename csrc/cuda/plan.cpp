@@ -6,11 +6,15 @@
 namespace warpnorm::cuda {
 namespace {
 
-constexpr int kWarp = 32;
 // A float sum of this many terms is good to 4e-6 at worst. Longer sums continue in double.
 constexpr int kMaxTerms = 256;
 
-int accumulator_bytes(const Packing& packing) { return packing.dtype == DType::Float64 ? 8 : 4; }
+// One pack, in the accumulator type.
+int pack_accumulator_bytes(const Packing& packing) {
+  return packing.size * (packing.dtype == DType::Float64 ? 8 : 4);
+}
+
+int whole_warps(int64_t threads) { return ceil_div(threads, kWarp) * kWarp; }
 
 // ---- Packing ----
 
@@ -45,7 +49,7 @@ Packing row_packing(const RowNorm& args, const auto&... operands) {
 
 // The smallest team of at least `threads` that the block reductions accept.
 int team_of(int64_t threads) {
-  return threads <= kWarp ? std::bit_ceil<uint64_t>(threads) : ceil_div(threads, kWarp) * kWarp;
+  return threads <= kWarp ? std::bit_ceil<uint64_t>(threads) : whole_warps(threads);
 }
 
 // Fills a block of up to `block` threads with teams, but with no more warps than have work.
@@ -76,18 +80,16 @@ int64_t parts_for_whole_waves(int64_t tasks, int64_t fewest, int64_t wave) {
   return ceil_div(tasks * fewest, wave) * wave / tasks;
 }
 
-// The most threads whose `sets` column sums of `packs` packs each fit in shared memory.
-int threads_with_column_sums(int sets, int packs, const Packing& packing, const Device& device) {
-  const int bytes = sets * packs * packing.size * accumulator_bytes(packing);
-  return (device.shared_bytes - kScratchBytes) / bytes / kWarp * kWarp;
+// The shared memory that one thread takes to keep a value for each column of its packs.
+int column_bytes(int packs, const Packing& packing) {
+  return packs * pack_accumulator_bytes(packing);
 }
 
-// Makes the blocks persistent, so that each leaves one row of partial column sums.
-void add_column_sums(TilePlan& plan, int sets, const Device& device) {
+// Makes the blocks persistent, so that each leaves one row of partial sums for each of `sets`.
+void make_persistent(TilePlan& plan, int sets, const Device& device) {
   Launch& launch = plan.launch;
   const int threads = launch.threads_x * launch.threads_y;
-  launch.shared_bytes +=
-      sets * threads * plan.packs * plan.packing.size * accumulator_bytes(plan.packing);
+  launch.shared_bytes += sets * threads * column_bytes(plan.packs, plan.packing);
 
   constexpr int kReservedBytes = 1024;  // The driver's share of each block's shared memory.
   const int resident =
@@ -110,10 +112,10 @@ TilePlan plan_pointwise(const Pointwise& args, Packing packing, const Device& de
 
 // ---- Channels ----
 
-// Cuts the series so that each of `lanes` threads takes from `min_steps` to kMaxTerms steps.
-void cut_slices(ChannelPlan& plan, int64_t tasks, int lanes, int min_steps, int64_t wave) {
+// Cuts the series for whole waves, into no more than `most` slices, and so that none of `lanes`
+// threads takes more than kMaxTerms steps.
+void cut_slices(ChannelPlan& plan, int64_t tasks, int lanes, int64_t most, int64_t wave) {
   const int64_t fewest = ceil_div(plan.length, int64_t{lanes} * kMaxTerms);
-  const int64_t most = ceil_div(plan.length, int64_t{lanes} * min_steps);
   const int64_t slices = std::min(most, parts_for_whole_waves(tasks, fewest, wave));
   plan.slice_length = ceil_div(plan.length, slices * lanes) * lanes;
   plan.slices = ceil_div(plan.length, plan.slice_length);
@@ -121,21 +123,36 @@ void cut_slices(ChannelPlan& plan, int64_t tasks, int lanes, int min_steps, int6
 
 void plan_interleaved(ChannelPlan& plan, const ChannelNorm& args, int resident_threads,
                       const Device& device) {
-  constexpr int kMaxColumns = 64;   // Leaves a block at least four positions to merge on chip.
-  constexpr int kStagedValues = 3;  // Per channel and thread: pivot, mean and squares.
-  const int64_t columns = args.channels / plan.packing.size;
-  plan.tiles = ceil_div(columns, kMaxColumns);
+  // A slice leaves up to 12 bytes for each channel: under 5% of this many positions of a half type.
+  constexpr int kMinPositions = 128;
+  constexpr int kMinTileBytes = 64;  // The unit of a DRAM access.
+  constexpr int kStagedValues = 3;   // Per channel and thread: pivot, mean and squares.
   plan.series = args.samples * args.channels;
   plan.length = args.positions;
 
-  Launch& launch = plan.launch;
-  launch.threads_x = std::min<int64_t>(columns, ceil_div(columns, 2 * plan.tiles) * 2);
-  launch.threads_y = std::min<int64_t>(kBlockThreads / launch.threads_x, args.positions);
-  launch.shared_bytes = kStagedValues * launch.threads_x * launch.threads_y * plan.packing.size *
-                        accumulator_bytes(plan.packing);
-  cut_slices(plan, args.samples * plan.tiles, launch.threads_y, device.tuning.interleaved_steps,
+  // Slices have a least length, so a small input gets its blocks from narrower tiles instead.
+  const int64_t packs = args.channels / plan.packing.size;
+  const int64_t most_slices = std::max<int64_t>(1, args.positions / kMinPositions);
+  const int pack_bytes = plan.packing.size * size_of(args.types.narrowest);
+  int columns = kMaxColumns;
+  while (columns * pack_bytes > kMinTileBytes &&
+         args.samples * most_slices * ceil_div(packs, columns) < 2 * device.multiprocessors) {
+    columns /= 2;
+  }
+  plan.tiles = ceil_div(packs, columns);
+  plan.columns = std::min(packs, ceil_div(packs, 2 * plan.tiles) * 2);
+  plan.lanes = std::min<int64_t>(kBlockThreads / plan.columns, args.positions);
+  plan.step_stride = plan.lanes * args.channels;
+
+  const int64_t most = ceil_div(plan.length, plan.lanes * device.tuning.interleaved_steps);
+  cut_slices(plan, args.samples * plan.tiles, plan.lanes, std::min(most, most_slices),
              int64_t{resident_threads} / kBlockThreads * device.multiprocessors);
-  launch.blocks = args.samples * plan.slices * plan.tiles;
+
+  const int threads = whole_warps(plan.columns * plan.lanes);
+  const unsigned mergers = std::clamp(threads / (plan.columns * plan.packing.size), 1, kWarp);
+  plan.log2_mergers = std::bit_width(mergers) - 1;
+  plan.launch = {args.samples * plan.slices * plan.tiles, threads, 1,
+                 kStagedValues * kStageStride * pack_accumulator_bytes(plan.packing)};
 }
 
 void plan_planar(ChannelPlan& plan, const ChannelNorm& args, int resident_threads,
@@ -151,7 +168,7 @@ void plan_planar(ChannelPlan& plan, const ChannelNorm& args, int resident_thread
       team_of(std::clamp<int64_t>(ceil_div(plan.length, kTilePacks), 1, kPlanarThreads));
   plan.step_runs = team / plan.run_packs;
   plan.step_packs = team % plan.run_packs;
-  cut_slices(plan, plan.series, team, device.tuning.planar_steps,
+  cut_slices(plan, plan.series, team, ceil_div(plan.length, team * device.tuning.planar_steps),
              int64_t{resident_threads} / team * device.multiprocessors);
   plan.launch = launch_teams(plan.series * plan.slices, team, device.tuning.row_block);
   plan.fused = plan.slices == 1 && plan.series == plan.groups && args.reduction != Reduction::Given;
@@ -177,17 +194,23 @@ ChannelPlan plan_channels(const ChannelNorm& args, bool backward, const Device& 
 
 }  // namespace
 
+bool has_wide_parameters(const RowForward& args, const Packing& packing) {
+  const auto wide = [&](const Array& array) { return array.data && array.dtype != packing.dtype; };
+  return size_of(packing.dtype) == 2 && (wide(args.weight) || wide(args.bias));
+}
+
 TilePlan plan_row_forward(const RowForward& args, const Device& device) {
   const Tuning& tuning = device.tuning;
   const Packing packing = row_packing(args, args.input, args.residual, args.weight, args.bias,
                                       args.output, args.summed);
-  TilePlan plan = plan_tiles(args.rows, args.width, packing, tuning.row_packs, kForwardThreads,
+  TilePlan plan = plan_tiles(args.rows, args.width, packing, tuning.row_packs,
+                             row_forward_threads(args.centered, has_wide_parameters(args, packing)),
                              tuning.row_block);
   Launch& launch = plan.launch;
   launch.blocks = plan.row_blocks;  // A team walks over all the tiles of its row.
   if (plan.tiles > 1) {
     const int tile_bytes =
-        launch.threads_x * plan.packs * std::min(16, packing.size * accumulator_bytes(packing));
+        launch.threads_x * plan.packs * std::min(16, pack_accumulator_bytes(packing));
     const int room = std::min(tuning.row_cache_kb * 1024, device.shared_bytes - kScratchBytes);
     plan.cached_tiles = std::min<int64_t>(plan.tiles, room / tile_bytes);
     launch.shared_bytes += plan.cached_tiles * tile_bytes;
@@ -198,14 +221,26 @@ TilePlan plan_row_forward(const RowForward& args, const Device& device) {
 TilePlan plan_row_backward(const RowBackward& args, const Device& device) {
   const Packing packing = row_packing(args, args.input, args.grad_output, args.grad_summed,
                                       args.weight, args.grad_input, args.grad_cast);
-  const int packs =
+  int packs =
       std::min(row_backward_packs(packing.size), device.tuning.backward_elements / packing.size);
+  // Fewer packs leave registers to read the next row ahead, but not at the price of a second pass.
+  if (packing.size > 1 && args.width <= kTilePacks * packing.size * kBackwardThreads) {
+    packs = std::min(packs, kTilePacks);
+  }
+  // Room for the scale and for each gradient, wanted or not, which must not change a row's bits.
+  const int thread_bytes = (args.centered ? 3 : 2) * column_bytes(packs, packing);
   const int max_threads = std::min(
-      kBackwardThreads, threads_with_column_sums(args.centered ? 2 : 1, packs, packing, device));
+      kBackwardThreads, (device.shared_bytes - kScratchBytes) / thread_bytes / kWarp * kWarp);
   TilePlan plan = plan_tiles(args.rows, args.width, packing, packs, max_threads,
                              std::min(device.tuning.backward_block, max_threads));
-  const int sets = (args.grad_weight.data != nullptr) + (args.grad_bias.data != nullptr);
-  if (sets > 0) add_column_sums(plan, sets, device);
+  // The kernel that reads ahead works on all its packs. One of zeros is worth it, as at width 768.
+  if (packing.size > 1 && packs == kTilePacks && plan.tiles == 1 && plan.packs == kTilePacks - 1) {
+    plan.packs = kTilePacks;
+  }
+  plan.scale_slots = whole_warps(plan.launch.threads_x);
+  plan.launch.shared_bytes += plan.scale_slots * column_bytes(plan.packs, packing);
+  make_persistent(plan, (args.grad_weight.data != nullptr) + (args.grad_bias.data != nullptr),
+                  device);
   return plan;
 }
 
@@ -223,7 +258,7 @@ TilePlan plan_pointwise_backward(const PointwiseBackward& args, const Device& de
   const Packing packing = widest_packing(args.types, args.width, args.input, args.up, args.bias,
                                          args.grad_output, args.grad_input, args.grad_up);
   TilePlan plan = plan_pointwise(args, packing, device);
-  if (args.grad_bias.data) add_column_sums(plan, 1, device);
+  if (args.grad_bias.data) make_persistent(plan, 1, device);
   return plan;
 }
 
@@ -238,6 +273,12 @@ ChannelPlan plan_channel_forward(const ChannelForward& args, const Device& devic
 
 ChannelPlan plan_channel_backward(const ChannelBackward& args, const Device& device) {
   return plan_channels(args, /*backward=*/true, device, args.grad_output, args.grad_input);
+}
+
+Launch plan_interleaved_apply(const ChannelPlan& plan) {
+  Launch launch = plan.launch;
+  launch.shared_bytes = kChannelCoefficients * kMaxColumns * pack_accumulator_bytes(plan.packing);
+  return launch;
 }
 
 Launch plan_totals(int64_t totals, int64_t terms) {

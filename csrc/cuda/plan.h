@@ -9,6 +9,8 @@ namespace warpnorm::cuda {
 
 // ---- What the kernels are compiled for ----
 
+inline constexpr int kWarp = 32;
+
 // Loads that a thread issues per operand before it uses the first: 64 bytes, in 16 registers.
 inline constexpr int kTilePacks = 4;
 // Row backward holds up to 32 elements a thread, so that 512 threads cover a row of 16,384.
@@ -17,13 +19,26 @@ WARPNORM_INLINE constexpr int row_backward_packs(int pack_size) { return pack_si
 // Threads that fit on a multiprocessor at 64 registers each, and at 128.
 inline constexpr int kForwardThreads = 1024;
 inline constexpr int kBackwardThreads = 512;
+// A row waits in registers with its parameters. That takes 64 registers, but on some architectures
+// 72 if there is a bias. With parameters that are wider than the data it takes 96 or 128.
+WARPNORM_INLINE constexpr int row_forward_threads(bool centered, bool wide_parameters) {
+  if (wide_parameters) return centered ? 512 : 640;
+  return centered ? 896 : kForwardThreads;
+}
 // The largest blocks of the other kernels.
 inline constexpr int kPlanarThreads = 512;
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kColumnSumLanes = 16;
 
-// Shared memory starts with room for the block reductions, in double.
-inline constexpr int kScratchBytes = 512;
+// The most packs across an interleaved tile. It leaves a block four lanes to merge on chip.
+inline constexpr int kMaxColumns = 64;
+// The most values that an interleaved kernel prepares for a channel.
+inline constexpr int kChannelCoefficients = 5;
+// Between rows of staged values, one for each thread. Being odd, it spreads them over the banks.
+inline constexpr int kStageStride = kBlockThreads + 1;
+
+// Shared memory starts with room for two block reductions, in double.
+inline constexpr int kScratchBytes = 1024;
 
 // ---- What a plan is made from ----
 
@@ -37,7 +52,7 @@ struct Tuning {
   int pointwise_packs = kTilePacks;
   int pointwise_block = 128;
   int planar_steps = 16;      // Packs per thread below which a split costs more than it gains.
-  int interleaved_steps = 8;  // The same for channels-last, where it pays for the partial sums.
+  int interleaved_steps = 2;  // The same for channels-last.
 };
 
 // The defaults, changed by WARPNORM_CUDA_TUNING="name=value,...". For the sweep, not for users.
@@ -74,9 +89,12 @@ struct TilePlan {
   int packs = 0;
   int64_t tiles = 0;
   int64_t row_blocks = 0;  // Blocks that share out the rows of one tile.
+  int scale_slots = 0;     // Row backward: the SharedColumns that come before the sums.
   int cached_tiles = 0;    // Row forward: how many stay in shared memory between passes.
 };
 
+// Whether packs of a half type meet a float weight or bias.
+bool has_wide_parameters(const RowForward& args, const Packing& packing);
 TilePlan plan_row_forward(const RowForward& args, const Device& device);
 TilePlan plan_row_backward(const RowBackward& args, const Device& device);
 // For rows of several tiles, whose means need a pass of their own.
@@ -99,10 +117,14 @@ struct ChannelPlan {
   int64_t series = 0;
   int64_t slices = 0;
   int64_t length = 0;  // Of a series: in packs if planar, in positions if interleaved.
-  int64_t slice_length = 0;
+  int slice_length = 0;
 
   // Interleaved: a block takes one slice of one of the tiles across the channels.
   int64_t tiles = 0;
+  int columns = 0;          // Packs across a tile.
+  int lanes = 0;            // Threads that share a column's positions.
+  int64_t step_stride = 0;  // Elements from one position of a lane to its next.
+  int log2_mergers = 0;     // Of the threads that merge one channel's lanes.
 
   // Planar: a team takes one slice of a series, which is runs of `positions` adjacent elements.
   int64_t series_channels = 0;  // More than one if each run is another channel.
@@ -115,6 +137,8 @@ struct ChannelPlan {
 
 ChannelPlan plan_channel_forward(const ChannelForward& args, const Device& device);
 ChannelPlan plan_channel_backward(const ChannelBackward& args, const Device& device);
+// The second pass has the blocks of the first, but stages nothing.
+Launch plan_interleaved_apply(const ChannelPlan& plan);
 // A team for each of `totals` sums of `terms` partial results.
 Launch plan_totals(int64_t totals, int64_t terms);
 

@@ -1,5 +1,4 @@
 // CUDA's runtime and intrinsics, and the kernels' access to memory.
-// The tests' host runner puts its own version of this one header first on the include path.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,11 +7,18 @@
 
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #define WARPNORM_DEVICE __device__ __forceinline__
 
 namespace warpnorm::cuda {
+
+// The same source takes a few more registers from sm_100 on, where no instruction can take an
+// operand straight from the kernel's arguments.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+inline constexpr bool kNeedsMoreRegisters = true;
+#else
+inline constexpr bool kNeedsMoreRegisters = false;
+#endif
 
 // One access to global memory, at an address aligned for T. The compiler loses track of the address
 // space of optional operands, and would fall back on slower generic accesses.
@@ -22,17 +28,45 @@ WARPNORM_DEVICE T load(const T* address) {
   return *address;
 }
 
+// The compiler may split the store of a struct, even of a uint4. Written as PTX it stays whole, and
+// has no C++ type that a later load could be assumed not to alias.
 template <typename T>
 WARPNORM_DEVICE void store(T* address, T value) {
   __builtin_assume(__isGlobal(address));
   if constexpr (sizeof(T) == alignof(T) && sizeof(T) >= 8) {
-    // The compiler may split the store of a struct, even of a uint4, but not of one integer.
-    std::conditional_t<sizeof(T) == 8, uint64_t, unsigned __int128> bits;
-    memcpy(&bits, &value, sizeof bits);
-    *reinterpret_cast<decltype(bits)*>(address) = bits;
+    const size_t global = __cvta_generic_to_global(address);
+    uint32_t words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof words);
+    if constexpr (sizeof(T) == 8) {
+      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(words[0]), "r"(words[1])
+                   : "memory");
+    } else {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
+    }
   } else {
     *address = value;
   }
+}
+
+// The same bits, which the compiler takes for new ones. What follows from them is computed again,
+// rather than kept in registers.
+WARPNORM_DEVICE uint32_t afresh(uint32_t word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
+// The hardware's 2^x and 1 / x, good to 2 ulp. They take a subnormal operand or result as zero,
+// which makes each one instruction.
+WARPNORM_DEVICE float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+WARPNORM_DEVICE float approximate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // The block's Launch::shared_bytes, from `offset` bytes on.

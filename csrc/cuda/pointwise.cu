@@ -13,6 +13,14 @@ namespace {
 template <typename F>
 using PointwiseTile = Tile<F, kTilePacks>;
 
+// Calls visit(formula, pack) for each pack of a tile.
+template <typename F, typename Visit>
+WARPNORM_DEVICE void for_each_pack(const Pointwise& args, const PointwiseTile<F>& tile,
+                                   Visit&& visit) {
+  visit_formula(PointwiseActivations{}, args.activation,
+                [&](auto formula) { tile.for_each([&](int pack) { visit(formula, pack); }); });
+}
+
 template <typename F>
 WARPNORM_DEVICE typename F::Values biased(const Pointwise& args, const typename F::Raw& raw,
                                           int64_t column) {
@@ -32,21 +40,21 @@ __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads
   if (row >= args.rows) return;
 
   const PointwiseTile<F> tile(plan, block.tile, args.width);
-  const Array input_row = row_of(args.input, row), up_row = row_of(args.up, row);
-  typename PointwiseTile<F>::Raws inputs{}, ups{};
+  const Array input_row = row_of<F>(args.input, row), up_row = row_of<F>(args.up, row);
+  typename PointwiseTile<F>::Raws inputs, ups;
   tile.read(input_row, inputs);
   if constexpr (Gated) tile.read(up_row, ups);
 
-  const Array output = row_of(args.output, row);
-  tile.for_each([&](int pack) {
+  const Array output = row_of<F>(args.output, row);
+  for_each_pack(args, tile, [&](auto formula, int pack) {
     auto y = Gated ? F::widen(inputs[pack], args.input.dtype)
                    : biased<F>(args, inputs[pack], tile.column(pack));
-    activate<PointwiseActivations>(args.activation, y);
+    activate(formula, y);
     if constexpr (Gated) {
       const auto up = F::widen(ups[pack], args.up.dtype);
       unrolled<F::kSize>([&](int i) { y[i] *= up[i]; });
     }
-    write_values<F>(output, tile.column(pack), y);
+    tile.write(output, pack, y);
   });
 }
 
@@ -61,17 +69,17 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
 
   for (int64_t row = block.row_block * blockDim.y + threadIdx.y; row < args.rows;
        row += plan.row_blocks * blockDim.y) {
-    const Array input_row = row_of(args.input, row), grad_row = row_of(args.grad_output, row);
+    const Array input_row = row_of<F>(args.input, row), grad_row = row_of<F>(args.grad_output, row);
     typename PointwiseTile<F>::Raws inputs{}, grads{};
     tile.read(input_row, inputs);
     tile.read(grad_row, grads);
 
-    const Array grad_input = row_of(args.grad_input, row);
-    tile.for_each([&](int pack) {
+    const Array grad_input = row_of<F>(args.grad_input, row);
+    for_each_pack(args, tile, [&](auto formula, int pack) {
       const auto x = biased<F>(args, inputs[pack], tile.column(pack));
       auto grad = F::widen(grads[pack], args.grad_output.dtype);
-      differentiate<PointwiseActivations>(args.activation, x, grad);
-      write_values<F>(grad_input, tile.column(pack), grad);
+      differentiate(formula, x, grad);
+      tile.write(grad_input, pack, grad);
       if (partials) bias_sums.accumulate(pack, [&](int i, Acc sum) { return sum + grad[i]; });
     });
   }
@@ -81,34 +89,30 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
 template <typename F>
 __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThreads)
     gated_backward_kernel(int64_t first_block, PointwiseBackward args, TilePlan plan) {
-  using M = Math<typename F::Acc>;
   const TileBlock block(plan, first_block + blockIdx.x);
   const int64_t row = block.row_block * blockDim.y + threadIdx.y;
   if (row >= args.rows) return;
 
   const PointwiseTile<F> tile(plan, block.tile, args.width);
-  const Array gate_row = row_of(args.input, row), up_row = row_of(args.up, row);
-  const Array grad_row = row_of(args.grad_output, row);
-  typename PointwiseTile<F>::Raws gates{}, ups{}, grads{};
+  const Array gate_row = row_of<F>(args.input, row), up_row = row_of<F>(args.up, row);
+  const Array grad_row = row_of<F>(args.grad_output, row);
+  typename PointwiseTile<F>::Raws gates, ups, grads;
   tile.read(gate_row, gates);
   tile.read(up_row, ups);
   tile.read(grad_row, grads);
 
-  const Array grad_gate = row_of(args.grad_input, row), grad_up = row_of(args.grad_up, row);
-  tile.for_each([&](int pack) {
-    const auto gate = F::widen(gates[pack], args.input.dtype);
-    const auto up = F::widen(ups[pack], args.up.dtype);
+  const Array grad_gate = row_of<F>(args.grad_input, row), grad_up = row_of<F>(args.grad_up, row);
+  for_each_pack(args, tile, [&](auto formula, int pack) {
     const auto grad = F::widen(grads[pack], args.grad_output.dtype);
-    typename F::Values to_gate{}, to_up{};
-    // One branch for both, so that the formula and its derivative share their exponential.
-    visit_formula(PointwiseActivations{}, args.activation, [&](auto formula) {
-      unrolled<F::kSize>([&](int i) {
-        to_gate[i] = formula.template backward<M>(gate[i], grad[i] * up[i]);
-        to_up[i] = formula.template forward<M>(gate[i]) * grad[i];
-      });
-    });
-    write_values<F>(grad_gate, tile.column(pack), to_gate);
-    write_values<F>(grad_up, tile.column(pack), to_up);
+    auto to_up = F::widen(gates[pack], args.input.dtype);
+    auto to_gate = F::widen(ups[pack], args.up.dtype);
+    unrolled<F::kSize>([&](int i) { to_gate[i] *= grad[i]; });
+    // The compiler lets the formula and its derivative share their exponential.
+    differentiate(formula, to_up, to_gate);
+    activate(formula, to_up);
+    unrolled<F::kSize>([&](int i) { to_up[i] *= grad[i]; });
+    tile.write(grad_gate, pack, to_gate);
+    tile.write(grad_up, pack, to_up);
   });
 }
 

@@ -6,14 +6,21 @@
 
 namespace warpnorm::cuda {
 
-// One row of an operand. Find every operand's row before reading any: the divisions in
-// Rows::offset are subroutine calls, ahead of which the compiler waits for all pending loads.
-WARPNORM_DEVICE Array row_of(const Rows& rows, int64_t row) {
-  return {static_cast<char*>(rows.data) + rows.offset(row) * size_of(rows.dtype), rows.dtype};
+template <typename F>
+WARPNORM_DEVICE Array advanced(Array array, int64_t elements) {
+  return {static_cast<char*>(array.data) + elements * F::bytes(array.dtype), array.dtype};
 }
 
+// One row of an operand. Find every operand's row before reading any: the divisions in
+// Rows::offset are subroutine calls, ahead of which the compiler waits for all pending loads.
+template <typename F>
+WARPNORM_DEVICE Array row_of(const Rows& rows, int64_t row) {
+  return advanced<F>({rows.data, rows.dtype}, rows.offset(row));
+}
+
+template <typename F>
 WARPNORM_DEVICE Array row_of(const Array& array, int64_t row, int64_t width) {
-  return {static_cast<char*>(array.data) + row * width * size_of(array.dtype), array.dtype};
+  return advanced<F>(array, row * width);
 }
 
 template <typename F, int MaxPacks>
@@ -21,37 +28,64 @@ class Tile {
  public:
   using Raws = typename F::Raw[MaxPacks];
 
-  // A team with no row passes a width of zero. It has no packs, but still joins the reductions.
+  // Tile `index` of a row.
   WARPNORM_DEVICE Tile(const TilePlan& plan, int64_t index, int64_t width) {
-    const int span = plan.packs * step();
+    const int span = plan.packs * blockDim.x * F::kSize;
     const int64_t rest = width - index * span;
-    first_ = index * span + threadIdx.x * F::kSize;
-    extent_ = static_cast<int>(rest < 0      ? 0
-                               : rest < span ? rest
-                                             : span) -
-              static_cast<int>(threadIdx.x) * F::kSize;
+    first_ = index * span + own();
+    extent_ = static_cast<int>(rest < 0 ? 0 : rest < span ? rest : span) - own();
   }
 
-  WARPNORM_DEVICE bool has(int pack) const { return pack * step() < extent_; }
-  WARPNORM_DEVICE int64_t column(int pack) const { return first_ + pack * step(); }
+  // The tile of a row that has just one.
+  static WARPNORM_DEVICE Tile only(int64_t width) {
+    return {own(), static_cast<int>(width - own())};
+  }
+
+  // A team with no row has no packs, but still joins the reductions.
+  WARPNORM_DEVICE Tile when(bool has_row) const { return {first_, has_row ? extent_ : 0}; }
+
+  WARPNORM_DEVICE bool has(int pack) const { return static_cast<int>(offset(pack)) < extent_; }
+  WARPNORM_DEVICE int64_t column(int pack) const { return first_ + offset(pack); }
 
   // Calls visit(pack) for each pack that lies inside the row.
   template <typename Visit>
   WARPNORM_DEVICE void for_each(Visit&& visit) const {
+#pragma unroll
+    for (int pack = 0; pack < MaxPacks; ++pack) {
+      if (!has(pack)) return;
+      visit(pack);
+    }
+  }
+
+  // P is another format for the same columns, such as a parameter's.
+  template <typename P = F>
+  WARPNORM_DEVICE void read(Array row, typename P::Raw (&raws)[MaxPacks]) const {
+    const Array tile = advanced<P>(row, first_);
     unrolled<MaxPacks>([&](int pack) {
-      if (has(pack)) visit(pack);
+      if (has(pack)) raws[pack] = P::read(tile, offset(pack));
     });
   }
 
-  WARPNORM_DEVICE void read(Array row, Raws& raws) const {
-    for_each([&](int pack) { raws[pack] = F::read(row, column(pack)); });
+  template <typename P>
+  WARPNORM_DEVICE void read_or(typename P::Acc absent, Array row,
+                               typename P::Raw (&raws)[MaxPacks]) const {
+    if (row.data) return read<P>(row, raws);
+    unrolled<MaxPacks>([&](int pack) { raws[pack] = P::narrow(splat<P>(absent), row.dtype); });
+  }
+
+  WARPNORM_DEVICE void write(Array row, int pack, const typename F::Values& values) const {
+    write_values<F>(advanced<F>(row, first_), offset(pack), values);
   }
 
  private:
-  static WARPNORM_DEVICE int step() { return blockDim.x * F::kSize; }
+  WARPNORM_DEVICE Tile(int64_t first, int extent) : first_(first), extent_(extent) {}
 
-  int64_t first_;
-  int extent_;
+  static WARPNORM_DEVICE unsigned own() { return threadIdx.x * F::kSize; }
+  // From a thread's first pack. In 32 bits, it joins an address in one instruction.
+  static WARPNORM_DEVICE unsigned offset(int pack) { return pack * blockDim.x * F::kSize; }
+
+  int64_t first_;  // The column of the first pack.
+  int extent_;     // From there to the end of the tile.
 };
 
 // Which tile a block has, and its place among the blocks that share out that tile's rows.
@@ -59,25 +93,14 @@ struct TileBlock {
   int64_t tile;
   int64_t row_block;
 
+  // Where rows have just one tile.
+  explicit WARPNORM_DEVICE TileBlock(int64_t block) : tile(0), row_block(block) {}
+
   WARPNORM_DEVICE TileBlock(const TilePlan& plan, int64_t block) {
     // The usual cases need no division.
     row_block = plan.tiles == 1 ? block : plan.row_blocks == 1 ? 0 : block / plan.tiles;
     tile = block - row_block * plan.tiles;
   }
 };
-
-// weight + weight_offset for one pack, or ones.
-template <typename F>
-WARPNORM_DEVICE typename F::Values row_scale(const RowNorm& args, int64_t column) {
-  typename F::Values scale;
-  if (args.weight.data) {
-    const auto offset = static_cast<typename F::Acc>(args.weight_offset);
-    scale = F::parameter(args.weight, column);
-    unrolled<F::kSize>([&](int i) { scale[i] += offset; });
-  } else {
-    unrolled<F::kSize>([&](int i) { scale[i] = 1; });
-  }
-  return scale;
-}
 
 }  // namespace warpnorm::cuda

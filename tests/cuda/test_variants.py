@@ -61,7 +61,10 @@ ROWS = [
     ),
     Case("layer_norm", (37, 72), FP32, far_from_zero),
     Case("add_layer_norm", (2, 70000), FP32, far_from_zero),  # Past shared memory too.
-    Case("layer_norm", (300, 1024), BF16, dtypes=FP32_PARAMETERS),
+    *(Case("layer_norm", (300, 1024), dtype, dtypes=FP32_PARAMETERS) for dtype in (BF16, FP16)),
+    *(Case("rms_norm", (50, 2056), dtype, dtypes={"weight": FP32}) for dtype in (BF16, FP16)),
+    Case("layer_norm", (3, 1024), BF16, dtypes={"bias": FP32}),
+    Case("layer_norm", (7, 12000), FP32),  # One tile in backward, but too wide to read ahead.
     Case("add_layer_norm", (9, 1152), BF16, dtypes={"residual": FP32}),
     Case("add_rms_norm", (2, 20000), FP16, dtypes={"residual": FP32}),
 ]
@@ -191,3 +194,18 @@ def test_equal_gradients_add_up_over_many_rows(name, runner):
         call = call.replace(input=call.input.abs() + 5, kind="relu")
     with runner.serving(host_runner.Device(multiprocessors=1)):
         parity.check(call, [torch.full(call.input.shape, 0.1)], wrt=["bias"])
+
+
+@pytest.mark.host_runner
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("shape", [(2, 320, 64, 64), (2, 1280, 16, 16)])
+def test_a_small_channels_last_group_norm_fills_an_h100_with_few_partial_sums(shape, dtype, runner):
+    call = OP["group_norm_silu"].using(num_groups=32).call(shape, dtype)
+    with runner.serving(host_runner.H100, sample=True) as launches:
+        outputs = call.map(channels_last, ["input"]).with_leaves()()
+        torch.autograd.backward(outputs, outputs)
+    passes = [launch for launch in launches if launch.data_bytes]
+    assert len(passes) == 4
+    for launch in passes:
+        assert launch.blocks >= host_runner.H100.multiprocessors
+        assert launch.blocks * launch.scratch_bytes < 0.05 * call.input.nbytes

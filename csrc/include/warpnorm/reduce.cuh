@@ -25,6 +25,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -84,29 +85,42 @@ struct BlockScope {
 
   template <int N>
   __device__ __forceinline__ void sum(T (&values)[N]) const {
-    static_assert(32 * N <= kReduceScratch);
-    WarpScope{static_cast<int>(blockDim.x)}.sum(values);
-    if (blockDim.x <= 32) return;
+    sum_leaving_scratch_busy(values);
+    if (blockDim.x > 32) __syncthreads();  // Every thread has read the totals.
+  }
 
-    const int warps = blockDim.x / 32;
-    T* const totals = scratch + threadIdx.y * warps * N;
+  // Other threads may read the scratch until the block's next barrier.
+  template <int N>
+  __device__ __forceinline__ void sum_leaving_scratch_busy(T (&values)[N]) const {
+    static_assert(32 * N <= kReduceScratch);
+    __syncwarp();  // Or the compiler adds a copy of each shuffle for a diverged warp.
+    if (blockDim.x <= 32) return WarpScope{static_cast<int>(blockDim.x)}.sum(values);
+
+    const unsigned warps = blockDim.x / 32, lane = threadIdx.x % 32;
+    T* const totals = scratch + threadIdx.y * warps;
+    WarpScope{32}.sum(values);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32 * N + i] = values[i];
-      values[i] = 0;
+      if (lane == 0) totals[32 * i + threadIdx.x / 32] = values[i];
     }
     __syncthreads();  // Every warp's total is in.
-#pragma unroll 2
-    for (int warp = 0; warp < warps; ++warp) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] += totals[warp * N + i];
-    }
-    __syncthreads();  // Every thread has read them.
+    for (int i = 0; i < N; ++i) values[i] = lane < warps ? totals[32 * i + lane] : 0;
+    WarpScope{32}.sum(values);
   }
+
+  // The threads of one sum have the same bits, so one of its warps can speak for all.
   __device__ __forceinline__ bool any(bool vote) const {
-    return blockDim.x <= 32 ? __any_sync(kAllLanes, vote) : __syncthreads_or(vote);
+    const bool by_warp = blockDim.x <= 32 || blockDim.y == 1;
+    return by_warp ? __any_sync(kAllLanes, vote) : __syncthreads_or(vote);
   }
 };
+
+// What turns a sum of `count` values into their mean.
+template <typename T>
+__device__ __forceinline__ T share_of(int64_t count) {
+  return 1 / static_cast<T>(count);
+}
 
 // An overflowed sum becomes NaN. Left infinite, it would normalise everything to zero.
 template <typename T>
@@ -114,14 +128,23 @@ __device__ __forceinline__ T nan_if_infinite(T value) {
   return value + (value - value);
 }
 
+// 1 / sqrt(variance + eps). Below T's normal range the squares have lost their digits, so it is
+// NaN. A zero variance under a positive eps stands, since it is what constant data gives.
+template <typename T>
+__device__ __forceinline__ T inverse_root(T variance, T eps) {
+  constexpr T kSmallest = static_cast<T>(sizeof(T) == sizeof(float) ? FLT_MIN : DBL_MIN);
+  const T total = variance + eps;
+  const bool underflowed = total < kSmallest && (variance != 0 || total == 0);
+  return rsqrt(underflowed ? static_cast<T>(NAN) : total);
+}
+
 // mean(d^2) - mean(d)^2 cancels only if the pivot lies several deviations from the mean. Then the
 // pass is repeated about the mean just found, which gains about six digits each time. The CPU
-// kernels follow the same rule; it is restated here because their header is not installed.
+// kernels follow these rules too; they are restated here because their header is not installed.
 template <typename T, typename Scope, typename SumsAbout>
-__device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, int64_t count,
-                                                         SumsAbout& sums_about) {
+__device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, T share,
+                                                         SumsAbout&& sums_about) {
   constexpr int kMaxPasses = 6;
-  const T share = 1 / static_cast<T>(count);
   MeanVariance<T> result;
 #pragma unroll 1
   for (int pass = 1;; ++pass) {
@@ -131,7 +154,7 @@ __device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, int64_t co
     result.correction = nan_if_infinite(totals[0] * share);
     const T shift = result.correction * result.correction;
     result.variance = nan_if_infinite(totals[1] * share) - shift;
-    const bool cancelled = shift > 4 * result.variance;
+    const bool cancelled = result.correction != 0 && shift >= 4 * result.variance;
     if (pass == kMaxPasses || !scope.any(cancelled)) return result;
     // A row that repeats only to keep its neighbours company gets the same bits again.
     if (cancelled) result.pivot = result.mean();
@@ -146,8 +169,8 @@ __device__ __forceinline__ T sum(Scope scope, T value) {
 }
 
 template <typename T, typename Scope>
-__device__ __forceinline__ T inverse_rms(Scope scope, T squares, int64_t count, T eps) {
-  return rsqrt(nan_if_infinite(sum(scope, squares) * (1 / static_cast<T>(count))) + eps);
+__device__ __forceinline__ T inverse_rms(Scope scope, T squares, T share, T eps) {
+  return inverse_root(nan_if_infinite(sum(scope, squares) * share), eps);
 }
 
 }  // namespace detail
@@ -179,27 +202,30 @@ __device__ __forceinline__ void block_sum(T (&values)[2], T* scratch) {
 template <typename T = float, typename SumsAbout>
 __device__ __forceinline__ MeanVariance<T> warp_mean_variance(int64_t count, SumsAbout sums_about,
                                                               int lanes = 32) {
-  return detail::mean_variance<T>(detail::WarpScope{lanes}, count, sums_about);
+  return detail::mean_variance<T>(detail::WarpScope{lanes}, detail::share_of<T>(count), sums_about);
 }
 
 template <typename T, typename SumsAbout>
 __device__ __forceinline__ MeanVariance<T> block_mean_variance(int64_t count, T* scratch,
                                                                SumsAbout sums_about) {
-  return detail::mean_variance<T>(detail::BlockScope<T>{scratch}, count, sums_about);
+  return detail::mean_variance<T>(detail::BlockScope<T>{scratch}, detail::share_of<T>(count),
+                                  sums_about);
 }
 
 // ---- 1 / sqrt(mean(x^2) + eps) of `count` values in all ----
 //
-// `squares` is this thread's sum of x^2. The result is NaN if the total overflows.
+// `squares` is this thread's sum of x^2. The result is NaN if the total overflows, or if it
+// underflows and eps does not outweigh it.
 
 template <typename T>
 __device__ __forceinline__ T warp_inverse_rms(T squares, int64_t count, T eps, int lanes = 32) {
-  return detail::inverse_rms(detail::WarpScope{lanes}, squares, count, eps);
+  return detail::inverse_rms(detail::WarpScope{lanes}, squares, detail::share_of<T>(count), eps);
 }
 
 template <typename T>
 __device__ __forceinline__ T block_inverse_rms(T squares, int64_t count, T eps, T* scratch) {
-  return detail::inverse_rms(detail::BlockScope<T>{scratch}, squares, count, eps);
+  return detail::inverse_rms(detail::BlockScope<T>{scratch}, squares, detail::share_of<T>(count),
+                             eps);
 }
 
 }  // namespace warpnorm
