@@ -11,24 +11,15 @@ block of each. The compiler's report gives the registers, and so the occupancy. 
 
 import argparse
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import product
 from pathlib import Path
-from typing import Any
-
-import torch
 
 import machine_code
-
-ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
-
-import host_runner  # noqa: E402
-from harness.cases import DTYPES, MODES, OPS, Case  # noqa: E402
-from harness.workload import Workload  # noqa: E402
+from plans import H100, MODES, OPS, Launch, Untouched, launches_of, short_name
+from sass import listing
 
 # An H100 multiprocessor.
 REGISTER_FILES, REGISTERS_PER_FILE, MAX_WARPS, MAX_BLOCKS = 4, 16384, 64, 32
@@ -42,17 +33,10 @@ HEADER = (
 )
 
 
-class Untouched(Case):
-    """A case whose tensors take address space but hardly any memory."""
-
-    def random(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=DTYPES[self.dtype])
-
-
 @dataclass(frozen=True)
 class Line:
-    launch: Any  # A host_runner.Launch, with the counts of one block.
-    kernel: machine_code.Kernel
+    launch: Launch  # With the counts of one block.
+    kernel: listing.Kernel
     least_bytes: int
 
     @property
@@ -65,7 +49,7 @@ class Line:
         warp_registers = math.ceil(self.kernel.registers / 8) * 8 * 32
         warps = min(MAX_WARPS, REGISTERS_PER_FILE // warp_registers * REGISTER_FILES)
         by_shared = SHARED_BYTES // (self.launch.shared_bytes + RESERVED_SHARED_BYTES)
-        by_grid = self.launch.blocks / host_runner.H100.multiprocessors
+        by_grid = self.launch.blocks / H100.multiprocessors
         return min(MAX_BLOCKS, warps // self.warps, by_shared, by_grid)
 
     @property
@@ -91,23 +75,19 @@ class Line:
 
 
 def analyse(
-    case: Case, kernels: dict[str, machine_code.Kernel]
+    case: Untouched, kernels: dict[str, listing.Kernel]
 ) -> Iterator[tuple[str, list[Line]]]:
     """The launches of forward, and then of backward."""
-    forward = Workload.forward(case)
-    with host_runner.load().serving(host_runner.H100, sample=True) as launches:
-        forward.bind(case.op.ours)()
-        count = len(launches)
-        forward.with_backward(case).bind(case.op.ours)()
+    forward, backward = launches_of(case)
     forward_bytes, all_bytes = map(case.bytes_moved, MODES)
     for name, part, least in (
-        ("forward", launches[:count], forward_bytes),
-        ("backward", launches[2 * count :], all_bytes - forward_bytes),
+        ("forward", forward, forward_bytes),
+        ("backward", backward, all_bytes - forward_bytes),
     ):
         yield name, [Line(launch, kernels[launch.kernel], least) for launch in part]
 
 
-def select_cases(options: argparse.Namespace) -> Iterator[Case]:
+def select_cases(options: argparse.Namespace) -> Iterator[Untouched]:
     for op in OPS.values():
         if any(fnmatch(op.name, pattern) for pattern in options.op):
             shapes = options.shape or op.grid.gpu_shapes or op.grid.shapes
@@ -134,8 +114,8 @@ def main() -> None:
     if not cases:
         parser.error(f"no case matches; the ops are {', '.join(OPS)}")
 
-    compiled = machine_code.read(options.library or machine_code.installed_library())
-    kernels = {host_runner.short_name(kernel.signature): kernel for kernel in compiled}
+    compiled = listing.read(options.library or machine_code.installed_library(), "sm_90")
+    kernels = {short_name(kernel.signature): kernel for kernel in compiled}
     starved = 0
     print(HEADER)
     for case in cases:

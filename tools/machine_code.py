@@ -1,117 +1,44 @@
-"""Audits the sm_90 machine code in a built libwarpnorm. It needs no GPU.
+"""Audits the machine code of the CUDA kernels. It needs no GPU.
 
 No kernel may spill, have a stack frame or use atomics. Those for aligned data must have several
-128-bit loads in flight at once, and write with 128-bit stores.
+128-bit loads in flight at once, and write with 128-bit stores. On sm_90, the instructions that the
+main ops issue for each element must stay within their budgets: see instruction_counts.py.
 """
 
 import argparse
-import importlib.util
-import os
+import json
 import re
-import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-ARCHITECTURE = "sm_90"
+from sass import listing
+from sass.listing import Kernel
+
+CSRC = Path(__file__).resolve().parents[1] / "csrc"
+ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+COUNTED = "sm_90"
 TILE_PACKS = 4  # kTilePacks in csrc/cuda/plan.h
 ALIGNED = re.compile(r"Halves<\w+, true>|Floats<4, true>")
 ONLY_REDUCES = re.compile(r"_(means|summary|sums)_kernel")
 
-# An instruction is printed with its two 64-bit halves. The second holds the scheduling fields.
-INSTRUCTION = re.compile(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*).*;\s+/\* 0x\w+ \*/\s+/\* 0x(\w+) \*/")
 
-
-@dataclass(frozen=True)
-class Instruction:
-    opcode: str
-    signals: int  # The scoreboard that it sets when its result has arrived.
-    awaits: int  # A mask of the scoreboards that it waits for.
-
-
-@dataclass(frozen=True)
-class Kernel:
-    signature: str
-    registers: int
-    stack_bytes: int
-    max_threads: int  # Its launch bound.
-    instructions: list[Instruction]
-
-    def count(self, opcode: str) -> int:
-        return sum(bool(re.match(opcode, each.opcode)) for each in self.instructions)
-
-    def wide_loads_in_flight(self) -> int:
-        """The longest run of 128-bit loads with no wait for any of them."""
-        most = run = pending = 0
-        for instruction in self.instructions:
-            if instruction.awaits & pending:
-                run = pending = 0
-            if re.match(r"LDG.*\.128", instruction.opcode):
-                run, pending = run + 1, pending | 1 << instruction.signals
-                most = max(most, run)
-        return most
-
-    def faults(self) -> list[str]:
-        found = {
-            "spills or has a stack frame": self.stack_bytes or self.count("LDL|STL"),
-            "uses atomics": self.count(r"(ATOM|RED)[GS]?\."),
+def faults(kernel: Kernel) -> list[str]:
+    found = {
+        "spills or has a stack frame": kernel.stack_bytes or kernel.count("LDL|STL"),
+        "uses atomics": kernel.count(r"(ATOM|RED)[GS]?\."),
+    }
+    if ALIGNED.search(kernel.signature):
+        in_flight = max(listing.wide_loads_in_flight(kernel.instructions))
+        writes = not ONLY_REDUCES.search(kernel.signature)
+        found |= {
+            "lacks 128-bit loads in flight": in_flight < TILE_PACKS,
+            "lacks 128-bit stores": writes and kernel.count(r"STG.*\.128") < TILE_PACKS,
+            "uses generic addresses": kernel.count(r"(LD|ST)\."),
         }
-        if ALIGNED.search(self.signature):
-            writes = not ONLY_REDUCES.search(self.signature)
-            found |= {
-                "lacks 128-bit loads in flight": self.wide_loads_in_flight() < TILE_PACKS,
-                "lacks 128-bit stores": writes and self.count(r"STG.*\.128") < TILE_PACKS,
-                "uses generic addresses": self.count(r"(LD|ST)\."),
-            }
-        return [fault for fault, present in found.items() if present]
-
-
-def search_path() -> str:
-    """PATH, and then Triton's wheel, which has cuobjdump when a minimal toolkit does not."""
-    triton = importlib.util.find_spec("triton")
-    extra = (
-        [str(Path(triton.origin).parent / "backends/nvidia/bin")]
-        if triton and triton.origin
-        else []
-    )
-    return os.pathsep.join([os.environ["PATH"], *extra])
-
-
-def available() -> bool:
-    return shutil.which("cuobjdump", path=search_path()) is not None
-
-
-def dump(binary: Path, part: str) -> str:
-    command = ["cuobjdump", part, "-arch", ARCHITECTURE, str(binary)]
-    environment = os.environ | {"PATH": search_path()}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr.strip())
-    return done.stdout
-
-
-def read(binary: Path) -> list[Kernel]:
-    usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", dump(binary, "-res-usage"))
-    if not usage:
-        raise RuntimeError(f"{binary} has no {ARCHITECTURE} kernels")
-    code = dict(text.split("\n", 1) for text in dump(binary, "-sass").split("Function : ")[1:])
-    bounds = {}
-    for section in dump(binary, "-elf").split("\n.nv.info.")[1:]:
-        bound = re.search(r"EIATTR_MAX_THREADS\s+Format:\s+\w+\s+Value:\s+0x(\w+)", section)
-        bounds[section.partition("\n")[0]] = int(bound[1], 16) if bound else 1024
-    names = subprocess.check_output(["c++filt", *(name for name, _, _ in usage)], text=True)
-    return [
-        Kernel(signature, int(registers), int(stack), bounds[name], decode(code[name]))
-        for signature, (name, registers, stack) in zip(names.splitlines(), usage, strict=True)
-    ]
-
-
-def decode(listing: str) -> list[Instruction]:
-    return [
-        Instruction(opcode, signals=int(word, 16) >> 46 & 7, awaits=int(word, 16) >> 52 & 63)
-        for opcode, word in INSTRUCTION.findall(listing)
-    ]
+    return [fault for fault, present in found.items() if present]
 
 
 def installed_library() -> Path:
@@ -120,20 +47,75 @@ def installed_library() -> Path:
     return Path(warpnorm.get_library_dir()) / "libwarpnorm.so"
 
 
+def compiled(architecture: str) -> list[Kernel]:
+    """The kernels in csrc/cuda, compiled with the build's flags."""
+    recipe = json.loads((CSRC / "build.json").read_text())
+    flags = [*recipe["cuda"]["flags"], *(f"-I{CSRC / folder}" for folder in recipe["include"])]
+    kernels = []
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernels.cubin")
+        for source in sorted(CSRC.glob("cuda/*.cu")):
+            command = ["nvcc", *flags, f"-arch={architecture}", "-cubin", source, "-o", cubin]
+            subprocess.run(command, check=True)
+            kernels += listing.read(cubin, architecture)
+    return kernels
+
+
+def over_budget(kernels: list[Kernel]) -> Iterator[str]:
+    """Prints the instruction counts, and yields a line for each that is too high."""
+    import instruction_counts  # Only this needs torch and the host runner.
+
+    print(f"  {'instructions per bf16 element (budget)':<48}{'forward':>14}{'backward':>14}")
+    for budget in instruction_counts.BUDGETS:
+        limits = {"forward": budget.forward, "backward": budget.backward}
+        counts = dict(zip(limits, instruction_counts.per_element(budget, kernels), strict=True))
+        cells = (f"{counts[name]:.1f} ({limit:.1f})".rjust(14) for name, limit in limits.items())
+        print(f"  {budget!s:<48}", *cells, sep="")
+        yield from (
+            f"{budget} {name} is over budget" for name in limits if counts[name] > limits[name]
+        )
+
+
+def audit(architecture: str, kernels: list[Kernel]) -> int:
+    """Prints a report, and returns the number of faults."""
+    aligned = sum(bool(ALIGNED.search(kernel.signature)) for kernel in kernels)
+    print(f"{architecture}: {len(kernels)} kernels, {aligned} for aligned data", flush=True)
+    found = [f"{kernel.signature} {fault}" for kernel in kernels for fault in faults(kernel)]
+    if architecture == COUNTED and not found:  # A path cannot be followed through a spill.
+        found += over_budget(kernels)
+    for line in found:
+        print(f"  {line}")
+    return len(found)
+
+
+def builds(options: argparse.Namespace) -> Iterator[tuple[str, list[Kernel]]]:
+    if options.compile is not None:
+        for architecture in options.compile or ARCHITECTURES:
+            yield architecture, compiled(architecture)
+    else:
+        binary = options.binary or installed_library()
+        for architecture in listing.architectures(binary):
+            yield architecture, listing.read(binary, architecture)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", nargs="?", type=Path, help="default: the installed library")
-    binary = parser.parse_args().binary or installed_library()
-    if not available():
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("binary", nargs="?", type=Path, help="default: the installed library")
+    source.add_argument(
+        "--compile",
+        nargs="*",
+        metavar="sm_NN",
+        help=f"audit the sources instead, compiled for these; default: {' '.join(ARCHITECTURES)}",
+    )
+    options = parser.parse_args()
+    if not listing.available():
         sys.exit("cuobjdump is neither on PATH nor in an installed Triton")
     try:
-        kernels = read(binary)
-    except RuntimeError as error:
+        total = sum(audit(architecture, kernels) for architecture, kernels in builds(options))
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))
-    faults = [f"{kernel.signature} {fault}" for kernel in kernels for fault in kernel.faults()]
-    aligned = sum(bool(ALIGNED.search(kernel.signature)) for kernel in kernels)
-    print(*faults, f"{len(kernels)} kernels, {aligned} for aligned data", sep="\n")
-    sys.exit(f"{len(faults)} faults" if faults else 0)
+    sys.exit(f"{total} faults" if total else 0)
 
 
 if __name__ == "__main__":

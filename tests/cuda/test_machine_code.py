@@ -1,5 +1,6 @@
 """A CUDA build, checked with no GPU: its registrations, its machine code and its launch plans."""
 
+import struct
 import subprocess
 
 import pytest
@@ -8,12 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import host_runner
+import instruction_counts
 import launch_report
 import machine_code
+import plans
 from op_table import DTYPES, OPS, channels_last
+from sass import listing
+from sass.walk import walk
 
 pytestmark = pytest.mark.skipif(
-    not (machine_code.available() and host_runner.available()), reason="needs nvcc and cuobjdump"
+    not (listing.available() and host_runner.available()), reason="needs nvcc and cuobjdump"
 )
 
 
@@ -22,10 +27,12 @@ def kernels():
     library = machine_code.installed_library()
     if b"-arch sm_90" not in library.read_bytes():
         pytest.skip("needs a build for sm_90")
-    return {host_runner.short_name(each.signature): each for each in machine_code.read(library)}
+    return {host_runner.short_name(each.signature): each for each in listing.read(library, "sm_90")}
 
 
-def test_each_op_with_a_cpu_kernel_has_a_cuda_kernel(kernels):
+def test_each_op_with_a_cpu_kernel_has_a_cuda_kernel():
+    if b"-arch sm_" not in machine_code.installed_library().read_bytes():
+        pytest.skip("needs a CUDA build")
     names = [
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("warpnorm::")
     ]
@@ -43,7 +50,36 @@ def test_the_host_runner_has_the_kernels_that_ship(kernels):
 
 def test_the_machine_code_passes_its_audit(kernels):
     assert any(machine_code.ALIGNED.search(name) for name in kernels)
-    assert {name: kernel.faults() for name, kernel in kernels.items() if kernel.faults()} == {}
+    faults = {name: machine_code.faults(kernel) for name, kernel in kernels.items()}
+    assert {name: found for name, found in faults.items() if found} == {}
+
+
+def test_a_count_above_its_budget_is_a_fault(kernels, monkeypatch):
+    budget = instruction_counts.Budget("swiglu", (1024, 4096), forward=10, backward=100)
+    monkeypatch.setattr(instruction_counts, "BUDGETS", [budget])
+    assert list(machine_code.over_budget(list(kernels.values()))) == [
+        "swiglu 1024x4096 contiguous forward is over budget"
+    ]
+
+
+def test_no_load_follows_the_reduction_of_a_held_row(kernels):
+    held = [kernel for name, kernel in kernels.items() if name.startswith("held_row_kernel")]
+    assert held
+    for kernel in held:
+        names = [instruction.name for instruction in kernel.instructions]
+        assert "LDG" not in names[names.index("BAR") :], kernel.signature
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "add_rms_norm"])
+def test_the_next_row_is_in_flight_during_a_reduction_in_backward(op, dtype, kernels):
+    case = plans.Untouched(plans.OPS[op], (2112, 4096), dtype, "contiguous", "cpu")
+    _, (launch, _) = plans.launches_of(case)
+    path, *_ = instruction_counts.busiest_block(launch, kernels[launch.kernel])
+    rows = 2112 // (launch.blocks * launch.threads_y)
+    # The first barrier shares the scale, and the last row has no next one.
+    _, *reductions = instruction_counts.loads_in_flight_at_barriers(path)[:rows]
+    assert reductions == [2 * machine_code.TILE_PACKS] * (rows - 1) != []
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)
@@ -67,9 +103,7 @@ def test_blocks_stay_within_their_kernels_launch_bounds(op, kernels, data):
 
 
 def test_the_launch_report_counts_one_pass_for_a_row_norm(kernels):
-    case = launch_report.Untouched(
-        launch_report.OPS["rms_norm"], (4096, 4096), "bf16", "contiguous", "cpu"
-    )
+    case = plans.bf16_case("rms_norm", (4096, 4096))
     for _, lines in launch_report.analyse(case, kernels):
         assert sum(line.share(line.launch.data_bytes) for line in lines) == pytest.approx(
             1, abs=0.1
@@ -88,13 +122,35 @@ template __global__ void faulty_kernel<Floats<4, true>>(float*, int);
 """
 
 
+def compile_kernel(source, folder):
+    (folder / "kernel.cu").write_text(source)
+    subprocess.run(["nvcc", "-arch=sm_90", "-cubin", "kernel.cu"], cwd=folder, check=True)
+    assert listing.architectures(folder / "kernel.cubin") == ["sm_90"]
+    (kernel,) = listing.read(folder / "kernel.cubin", "sm_90")
+    return kernel
+
+
 def test_the_audit_finds_each_fault(tmp_path):
-    (tmp_path / "faulty.cu").write_text(FAULTY)
-    subprocess.run(["nvcc", "-arch=sm_90", "-c", "faulty.cu"], cwd=tmp_path, check=True)
-    (kernel,) = machine_code.read(tmp_path / "faulty.o")
-    assert kernel.faults() == [
+    assert machine_code.faults(compile_kernel(FAULTY, tmp_path)) == [
         "spills or has a stack frame",
         "uses atomics",
         "lacks 128-bit loads in flight",
         "lacks 128-bit stores",
     ]
+
+
+LOOP = """
+__global__ void loop_kernel(float* data, long total, long divisor) {
+#pragma unroll 1
+  for (long i = threadIdx.x; i < total / divisor - blockIdx.x; i += blockDim.x) data[i] *= 2;
+}
+"""
+
+
+def test_a_path_follows_the_arguments_of_its_launch(tmp_path):
+    code = compile_kernel(LOOP, tmp_path).instructions
+    for total, divisor in [(0, 1), (1000, 3), (-1000, -7), (-1000, 7), (2**50 + 5, 2**41 + 1)]:
+        parameters = struct.pack("<3q", 0, total, divisor)
+        path = walk(code, parameters, blocks=4, block_shape=(32, 1), block=3, thread=11)
+        stores = sum(step.enabled and step.instruction.name == "STG" for step in path)
+        assert stores == len(range(11, int(total / divisor) - 3, 32))
