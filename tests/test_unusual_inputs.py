@@ -27,6 +27,19 @@ def test_freed_or_shrunk_storage_is_refused(device, op, kept):
         parity.assert_same_bits({key: call[key] for key in others}, others)
 
 
+@pytest.mark.parametrize("op", rows("layer_norm", "group_norm", "weight_norm", "activation"))
+def test_freed_storage_is_refused_behind_a_negation_or_a_transform(op):
+    for name in op.tensors.split():
+        call = op.call()
+        freed = call[name][None]
+        negated = call.map(torch._neg_view, [name])
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="storage"):
+            negated()
+        with pytest.raises(RuntimeError, match="storage"):
+            torch.vmap(lambda x, call=call, name=name: call.replace(**{name: x})())(freed)
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("op", rows("layer_norm", "group_norm", "activation", "swiglu"))
 def test_storage_freed_before_backward_is_refused(device, op, create_graph):
@@ -81,6 +94,12 @@ def test_a_nested_tensor_gives_what_its_components_do(device, op, layout):
     torch.autograd.backward(outputs, grads)
     for name, leaf in call.differentiable.items():
         assert_close(leaf.grad, want[f"grad_{name}"])
+
+
+@LAYOUTS
+def test_relu_of_nested_integers(layout):
+    x = torch.nested.nested_tensor([torch.tensor([-1, 2]), torch.tensor([3])], layout=layout)
+    assert [part.tolist() for part in warpnorm.relu(x).unbind()] == [[0, 2], [3]]
 
 
 def jagged(*shapes):

@@ -1,6 +1,7 @@
 #include "ops/operands.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <sys/mman.h>
@@ -58,13 +59,20 @@ std::optional<Rows> describe(const Tensor& tensor, int64_t dims) {
 }  // namespace
 
 void check_storage(const char* name, const Tensor& tensor) {
+  using c10::DispatchKey;
   // These stand for other tensors, or for none, and their own storage is never read.
   constexpr c10::DispatchKeySet kWrappers(
-      {c10::DispatchKey::Python, c10::DispatchKey::ZeroTensor, c10::DispatchKey::Functionalize,
-       c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched});
+      {DispatchKey::Python, DispatchKey::ZeroTensor, DispatchKey::Functionalize,
+       DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched});
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (impl.key_set().has_any(kWrappers)) {
+    if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) {
+      check_storage(name, batched->value());
+    }
+    return;
+  }
   const c10::Storage& storage = impl.unsafe_storage();
-  if (impl.key_set().has_any(kWrappers) || !storage || !(impl.is_cpu() || impl.is_cuda())) return;
+  if (!storage || !(impl.is_cpu() || impl.is_cuda())) return;
   int64_t last = impl.storage_offset();
   const at::IntArrayRef sizes = impl.sizes(), strides = impl.strides();
   for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];

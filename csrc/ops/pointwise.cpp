@@ -203,22 +203,9 @@ Tensor activation_autograd(const Tensor& input, const OptionalTensor& up,
 
 // ---- Public ops ----
 
-Tensor run(const Call& call) {
-  if (call.input.is_nested()) {
-    const int64_t dims = call.packed || call.bias.defined() ? 1 : 0;
-    return std::get<0>(
-        map_nested(call.input, "up", call.up, dims, [&](const Tensor& x, const Tensor& up) {
-          return Pair(run({x, up, call.bias, call.kind, call.packed}), Tensor());
-        }));
-  }
-  // The dispatcher would not get these as far as the private op's own checks.
-  if (!is_dense(call.input) || !is_dense(call.up) || !is_dense(call.bias)) check(call);
-  return needs_plain(call.input, call.up, call.bias) ? plain_activation(call) : call_fused(call);
-}
-
 // The types and layouts that torch's activations take and no kernel can read. Otherwise absent.
 Tensor activate_unreadable(const Tensor& input, std::string_view kind) {
-  if (input.is_nested() || (input.is_floating_point() && is_dense(input))) return {};
+  if (input.is_floating_point() && is_dense(input)) return {};
   check_storage("input", input);
   const bool opaque = input.is_quantized() || input.is_mkldnn();
   if (kind == formula::Relu::name) {
@@ -231,6 +218,23 @@ Tensor activate_unreadable(const Tensor& input, std::string_view kind) {
   return {};
 }
 
+Tensor run(const Call& call) {
+  if (call.input.is_nested()) {
+    const int64_t dims = call.packed || call.bias.defined() ? 1 : 0;
+    return std::get<0>(
+        map_nested(call.input, "up", call.up, dims, [&](const Tensor& x, const Tensor& up) {
+          return Pair(run({x, up, call.bias, call.kind, call.packed}), Tensor());
+        }));
+  }
+  if (!call.packed && !call.up.defined() && !call.bias.defined()) {
+    if (Tensor output = activate_unreadable(call.input, call.kind); output.defined()) return output;
+  }
+  // The dispatcher would refuse or copy these before the private op could check them.
+  const auto unusual = [](const Tensor& tensor) { return !is_dense(tensor) || tensor.is_neg(); };
+  if (unusual(call.input) || unusual(call.up) || unusual(call.bias)) check(call);
+  return needs_plain(call.input, call.up, call.bias) ? plain_activation(call) : call_fused(call);
+}
+
 std::string_view gelu_kind(std::string_view approximate) {
   TORCH_CHECK(approximate == "none" || approximate == "tanh",
               "warpnorm: approximate must be 'none' or 'tanh', but is '", approximate, "'");
@@ -238,9 +242,6 @@ std::string_view gelu_kind(std::string_view approximate) {
 }
 
 Tensor activation(const Tensor& input, std::string_view kind, const OptionalTensor& bias) {
-  if (!value(bias).defined()) {
-    if (Tensor output = activate_unreadable(input, kind); output.defined()) return output;
-  }
   return run({input, {}, value(bias), kind, false});
 }
 

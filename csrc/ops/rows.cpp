@@ -237,6 +237,11 @@ Pair normalise_rows(const Tensor& input, const OptionalTensor& residual,
   if (needs_plain(input, value(residual), value(weight), value(bias))) {
     return plain_row_norm(input, value(residual), value(weight), value(bias), options);
   }
+  // The dispatcher copies a negated view before the private op can check its storage.
+  if (input.is_neg() || value(residual).is_neg() || value(weight).is_neg() ||
+      value(bias).is_neg()) {
+    check_forward(input, value(residual), value(weight), value(bias), options);
+  }
   auto [output, summed, stats] = call_row_norm(input, residual, weight, bias, options, false);
   return {std::move(output), std::move(summed).value_or(Tensor())};
 }
