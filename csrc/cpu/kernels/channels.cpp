@@ -189,7 +189,9 @@ WARPNORM_KERNEL void merge_gradient(const ChannelBackward& args, const Tiling& t
       group += {sums.u * k[kWeight][c], projection * k[kWeight][c]};
     }
     double offset = 0, slope = 0;
-    if (args.reduction == Reduction::Length) {
+    if (args.reduction == Reduction::Length && tiling.group_size == 1) {
+      offset = group.u;  // The gradient is exactly zero, which the projection would leave rounded.
+    } else if (args.reduction == Reduction::Length) {
       slope = group.uv * stats->rstd;
     } else if (args.reduction != Reduction::Given) {
       slope = group.uv * share * stats->rstd;
