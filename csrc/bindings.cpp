@@ -4,6 +4,8 @@
 #include <torch/csrc/utils/pybind.h>
 #include <warpnorm/warpnorm.h>
 
+#include <deque>
+
 namespace {
 
 // What a parameter takes, in Python's words.
@@ -44,8 +46,8 @@ class Argument {
     } else if (kIntegral && !kShape && PyLong_Check(object.ptr())) {
       found = "one of more than 64 bits";
     }
-    throw pybind11::type_error(c10::str("warpnorm: ", function, "(): argument '", name,
-                                        "' must be ", kExpected<T>, ", not ", found));
+    TORCH_CHECK_TYPE(false, "warpnorm: ", function, "(): argument '", name, "' must be ",
+                     kExpected<T>, ", not ", found);
   }
 
   Stored& get() { return pybind11::detail::cast_op<Stored&>(caster_); }
@@ -54,19 +56,54 @@ class Argument {
   pybind11::detail::make_caster<Stored> caster_;
 };
 
+// A function in Python's own calling convention, which is quicker to enter than pybind's.
+struct Binding {
+  PyMethodDef definition;
+  Py_ssize_t arity;
+  std::function<pybind11::object(PyObject* const*)> call;
+};
+
+PyObject* invoke(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  const auto& binding = *static_cast<const Binding*>(PyCapsule_GetPointer(capsule, nullptr));
+  TORCH_CHECK_TYPE(count == binding.arity, "warpnorm: expected ", binding.arity, " arguments");
+  pybind11::detail::loader_life_support temporaries;
+  return binding.call(arguments).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
 template <typename Result, typename... Parameters, typename... Names>
 void bind(pybind11::module_& module, const char* name, Result (*function)(Parameters...),
           Names... names) {
-  const auto call = torch::wrap_pybind_function_no_gil(std::move(function));
-  module.def(name, [=](std::conditional_t<true, pybind11::handle, Parameters>... objects) {
-    return call(Argument<std::decay_t<Parameters>>(name, names, objects).get()...);
-  });
+  const auto without_gil = [=](Parameters... values) {
+    const pybind11::gil_scoped_release released;
+    return function(values...);
+  };
+  const auto call = [=]<size_t... I>(std::index_sequence<I...>) {
+    return [=](PyObject* const* objects) {
+      return pybind11::cast(
+          without_gil(Argument<std::decay_t<Parameters>>(name, names, objects[I]).get()...));
+    };
+  }(std::index_sequence_for<Parameters...>());
+  static std::deque<Binding> bindings;  // Python keeps pointers to these.
+  const auto entry = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(invoke));
+  Binding& binding = bindings.emplace_back(
+      Binding{{name, entry, METH_FASTCALL, nullptr}, sizeof...(Parameters), call});
+  module.attr(name) = pybind11::reinterpret_steal<pybind11::object>(
+      PyCFunction_New(&binding.definition, pybind11::capsule(&binding).ptr()));
+}
+
+// torch.jit.is_tracing, at a fraction of its cost: every call asks.
+PyObject* is_tracing(PyObject* /*module*/, PyObject* /*unused*/) {
+  return PyBool_FromLong(c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer));
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   using namespace warpnorm;
+  static PyMethodDef helpers[] = {{"is_tracing", is_tracing, METH_NOARGS, nullptr}, {}};
+  PyModule_AddFunctions(module.ptr(), helpers);
   bind(module, "layer_norm", layer_norm, "input", "normalized_shape", "weight", "bias", "eps",
        "weight_offset", "out_dtype");
   bind(module, "add_layer_norm", add_layer_norm, "input", "residual", "normalized_shape", "weight",

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
@@ -54,7 +53,7 @@ def _ops(*tensors: Tensor | None) -> Any:
     """The quick bindings, unless a tracer, a mode or a tensor subclass has to see the call."""
     if is_compiling():
         return _TORCH_OPS
-    if _is_tracing() and _onnx.exporting():  # The older exporter records with torch.jit.trace.
+    if bindings.is_tracing() and _onnx.exporting():  # The older exporter uses torch.jit.trace.
         return _onnx
     return _TORCH_OPS if has_torch_function(tensors) else bindings
 
