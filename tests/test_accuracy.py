@@ -133,6 +133,12 @@ def test_out_of_range_a_result_is_right_or_not_finite(backend, op, arrange):
         assert_right_or_not_finite(at_magnitude(make(op, arrange, backend), magnitude))
 
 
+def test_a_subnormal_eps_does_not_hide_squares_that_underflowed_to_zero(backend):
+    call = OP["rms_norm"].call((1, 8), device=backend.device).replace(eps=1e-44)
+    call.input.fill_(1e-23)
+    assert_right_or_not_finite(call)
+
+
 @pytest.mark.parametrize("op", MEASURING + WITH_RELU)
 def test_out_of_range_the_plain_definition_is_right_or_not_finite(op):
     for magnitude in OUT_OF_RANGE:

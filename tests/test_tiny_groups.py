@@ -53,6 +53,14 @@ def test_a_group_of_one_value_has_an_input_gradient_of_exactly_zero(backend, op,
             assert not parity.check(call, grads)["grad_input"].any(), dtype
 
 
+@pytest.mark.parametrize(
+    ("op", "shape"), [case for case in measuring(1) if case[0].family == "weight"]
+)
+def test_a_direction_of_one_value_has_a_gradient_of_exactly_zero(backend, op, shape):
+    for dtype in DTYPES:
+        assert not parity.check(op.call(shape, dtype, backend.device))["grad_v"].any(), dtype
+
+
 @EPS
 @pytest.mark.parametrize(("op", "shape"), centering(2) + measuring(1) + measuring(2))
 def test_other_tiny_groups_keep_the_usual_accuracy(backend, op, shape, eps):

@@ -40,19 +40,6 @@ WARPNORM_INLINE Value variance_plus_eps(Value variance, Value eps) {
   return total < kSmallest ? total + static_cast<Acc>(__builtin_nanf("")) : total;
 }
 
-// Count, mean and sum of squared deviations of a set of values. Sets merge without cancellation.
-struct Summary {
-  double count = 0, mean = 0, squares = 0;
-
-  WARPNORM_INLINE void merge(const Summary& other) {
-    const double delta = other.mean - mean;
-    const double share = other.count / (count + other.count);
-    mean += delta * share;
-    squares += other.squares + delta * (delta * count * share);
-    count += other.count;
-  }
-};
-
 // The new running mean and variance of one channel.
 struct Running {
   double mean, variance;

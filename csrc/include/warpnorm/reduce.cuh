@@ -128,14 +128,12 @@ __device__ __forceinline__ T nan_if_infinite(T value) {
   return value + (value - value);
 }
 
-// 1 / sqrt(variance + eps). Below T's normal range the squares have lost their digits, so it is
-// NaN. A zero variance under a positive eps stands, since it is what constant data gives.
+// 1 / sqrt(variance + eps), or NaN below T's normal range, where the squares have lost digits.
 template <typename T>
 __device__ __forceinline__ T inverse_root(T variance, T eps) {
   constexpr T kSmallest = static_cast<T>(sizeof(T) == sizeof(float) ? FLT_MIN : DBL_MIN);
   const T total = variance + eps;
-  const bool underflowed = total < kSmallest && (variance != 0 || total == 0);
-  return rsqrt(underflowed ? static_cast<T>(NAN) : total);
+  return rsqrt(total < kSmallest ? static_cast<T>(NAN) : total);
 }
 
 // mean(d^2) - mean(d)^2 cancels only if the pivot lies several deviations from the mean. Then the
