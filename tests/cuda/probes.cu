@@ -27,8 +27,9 @@ __device__ __forceinline__ void reduce(const float* rows, int width, float* resu
   result[0] = Warp ? warp_sum(own.values, lanes) : block_sum(own.values, scratch);
   result[1] = stats.mean();
   result[2] = stats.variance;
-  result[3] = Warp ? warp_inverse_rms(own.squares, width, 0.5f, lanes)
-                   : block_inverse_rms(own.squares, width, 0.5f, scratch);
+  const float eps = fabsf(row[0]) < 1e-15f ? 0 : 0.5f;  // None, to show what tiny rows give.
+  result[3] = Warp ? warp_inverse_rms(own.squares, width, eps, lanes)
+                   : block_inverse_rms(own.squares, width, eps, scratch);
 }
 
 PROBE(warp) { reduce<true>(rows, width, results); }

@@ -196,3 +196,9 @@ def test_public_reductions_are_exact_on_constants_and_nan_on_overflow(name, team
     _, mean, variance, _ = probe(name, constant, team)[0, 0]
     assert (mean, variance) == (constant[0, 0], 0)
     assert probe(name, torch.randn(teams, 301) * 1e20, team)[..., 2:].isnan().all()
+
+
+@pytest.mark.parametrize(("name", "team", "teams"), TEAMS)
+def test_with_no_eps_the_inverse_rms_is_infinite_at_zero_and_nan_on_underflow(name, team, teams):
+    assert probe(name, torch.zeros(teams, 301), team)[..., 3].isposinf().all()
+    assert probe(name, torch.full((teams, 301), 1e-21), team)[..., 3].isnan().all()

@@ -171,6 +171,13 @@ __device__ __forceinline__ T inverse_rms(Scope scope, T squares, T share, T eps)
   return inverse_root(nan_if_infinite(sum(scope, squares) * share), eps);
 }
 
+// Callers may test for the infinity that zeros give with no eps.
+template <typename T, typename Scope>
+__device__ __forceinline__ T inverse_rms_or_infinity(Scope scope, T squares, int64_t count, T eps) {
+  const T mean_square = nan_if_infinite(sum(scope, squares) * share_of<T>(count));
+  return mean_square + eps == 0 ? static_cast<T>(INFINITY) : inverse_root(mean_square, eps);
+}
+
 }  // namespace detail
 
 // ---- Sum ----
@@ -212,18 +219,17 @@ __device__ __forceinline__ MeanVariance<T> block_mean_variance(int64_t count, T*
 
 // ---- 1 / sqrt(mean(x^2) + eps) of `count` values in all ----
 //
-// `squares` is this thread's sum of x^2. The result is NaN if the total overflows, or if it
-// underflows and eps does not outweigh it.
+// `squares` is this thread's sum of x^2. The result is NaN if the total overflows, or if its
+// mean plus eps is subnormal. It is infinite if that is zero.
 
 template <typename T>
 __device__ __forceinline__ T warp_inverse_rms(T squares, int64_t count, T eps, int lanes = 32) {
-  return detail::inverse_rms(detail::WarpScope{lanes}, squares, detail::share_of<T>(count), eps);
+  return detail::inverse_rms_or_infinity(detail::WarpScope{lanes}, squares, count, eps);
 }
 
 template <typename T>
 __device__ __forceinline__ T block_inverse_rms(T squares, int64_t count, T eps, T* scratch) {
-  return detail::inverse_rms(detail::BlockScope<T>{scratch}, squares, detail::share_of<T>(count),
-                             eps);
+  return detail::inverse_rms_or_infinity(detail::BlockScope<T>{scratch}, squares, count, eps);
 }
 
 }  // namespace warpnorm
