@@ -5,6 +5,7 @@ from warpnorm._after_import import import_after as _import_after
 from warpnorm._folding import fold_norm
 from warpnorm._patching import patch, unpatch
 from warpnorm._paths import cmake_prefix_path, get_include, get_library_dir
+from warpnorm._recomputing import recompute
 from warpnorm._watching import watch
 from warpnorm.functional import (
     activation,
@@ -45,6 +46,7 @@ __all__ = [
     "layer_norm",
     "nn",
     "patch",
+    "recompute",
     "relu",
     "rms_norm",
     "silu",

@@ -14,6 +14,7 @@ from torch.overrides import has_torch_function
 
 from warpnorm import _onnx
 from warpnorm._native import bindings
+from warpnorm._recomputing import open_scopes, recording
 
 __all__ = [
     "activation",
@@ -55,7 +56,8 @@ def _ops(*tensors: Tensor | None) -> Any:
         return _TORCH_OPS
     if bindings.is_tracing() and _onnx.exporting():  # The older exporter uses torch.jit.trace.
         return _onnx
-    return _TORCH_OPS if has_torch_function(tensors) else bindings
+    ops = _TORCH_OPS if has_torch_function(tensors) else bindings
+    return recording(ops) if open_scopes else ops
 
 
 def layer_norm(

@@ -1,0 +1,75 @@
+"""Keeps an op's input for backward, and not its output as well.
+
+replays   for each op, the call that repeats it
+scope     the hooks that see what autograd saves
+recipes   which saved tensors are an op's output
+saved     what is held in their place
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.fx import Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from warpnorm._recomputing.replays import Recording
+from warpnorm._recomputing.saved import Saved, innermost_hooks, keep
+from warpnorm._recomputing.scope import Scope
+
+# Of all threads. While it is empty, the ops need not look for a scope.
+open_scopes: set[Scope] = set()
+
+
+@contextmanager
+def recompute() -> Iterator[None]:
+    """Within the block, backward does not keep the outputs of warpnorm's norms and activations.
+
+    It makes each again when it needs it, from the input that the op keeps anyway. Gradients have
+    the same bits. Put the forward pass in the block; backward may run anywhere.
+
+    >>> block = warpnorm.nn.SwiGLU(64)
+    >>> with warpnorm.recompute():
+    ...     loss = block(torch.randn(8, 64)).sum()
+    >>> loss.backward()
+    """
+    if torch.compiler.is_compiling() or not can_hook() or Scope.innermost():
+        yield
+        return
+    scope = Scope(innermost_hooks())
+    open_scopes.add(scope)
+    try:
+        with saved_tensors_hooks(scope.pack, scope.unpack):
+            yield
+    finally:
+        open_scopes.remove(scope)
+
+
+def can_hook() -> bool:
+    """torch.func's transforms forbid saved-tensor hooks."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def recording(ops: Any) -> Any:
+    scope = Scope.innermost() if torch.is_grad_enabled() else None
+    return ops if scope is None else Recording(ops, scope)
+
+
+def remakeable(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Calls a cheap, deterministic function of tensors, whose output is treated like an op's."""
+    if (scope := Scope.innermost()) is None:
+        return function(*operands)
+    return scope.record(function, operands, lambda output: (output, function, operands))
+
+
+def saving_unseen() -> AbstractContextManager[None]:
+    """Within the block, autograd saves tensors as usual, but no hook around it gets them."""
+    return saved_tensors_hooks(keep, Saved.load)
+
+
+def mark(node: Node) -> None:
+    """Tells torch.compile's partitioner to recompute the node, which it never does unasked."""
+    node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)

@@ -1,0 +1,100 @@
+"""What stands in a graph for a saved tensor: a source of its values, and its version."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
+def innermost_hooks() -> Hooks | None:
+    """The saved-tensor hooks in force. torch runs no others, and has no public way to find them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+class Source:
+    """Values for backward. If `shared`, they are made once in a pass, however many read them.
+
+    They go with the source, which goes when autograd releases its last reader.
+    """
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self.shared = False
+        self._make = make
+        self._value: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        if self._value is not None:
+            return self._value
+        value = self._make()
+        if self.shared and torch._C._current_graph_task_id() != -1:
+            self._value = value
+            # A retained graph releases nothing.
+            engine = torch.autograd.Variable._execution_engine
+            engine.queue_callback(partial(_release, weakref.ref(self)))
+        return value
+
+
+def _release(reference: "weakref.ref[Source]") -> None:
+    if source := reference():
+        source._value = None
+
+
+class Version:
+    """Follows a tensor's version without holding its memory."""
+
+    def __init__(self, tensor: Tensor, *, hold: bool = False) -> None:
+        self._description = (tensor.dtype, tensor.shape if is_ordinary(tensor) else "")
+        self._expected = tensor._version
+        self._counter = tensor
+        if not hold:
+            self._counter = tensor.detach()
+            self._counter.data = self._counter.new_empty(0)
+
+    @property
+    def changed(self) -> bool:
+        return self._counter._version != self._expected
+
+    def check(self) -> None:
+        """autograd makes this check itself only where no hooks are in force."""
+        if self.changed:
+            dtype, shape = self._description
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: [{dtype} {list(shape)}] is at version "
+                f"{self._counter._version}; expected version {self._expected} instead."
+            )
+
+
+class Saved:
+    def __init__(self, source: Source, version: Version | None) -> None:
+        self.source, self._version = source, version
+
+    def load(self) -> Tensor:
+        if self._version is not None:
+            self._version.check()
+        return self.source()
+
+
+def keep(tensor: Tensor, hooks: Hooks | None = None) -> Saved:
+    """Saves the tensor as autograd would under these hooks."""
+    if hooks is not None:
+        pack, unpack = hooks
+        version = Version(tensor) if is_ordinary(tensor) else None
+        return Saved(Source(partial(unpack, pack(tensor))), version)
+    # An output would hold the node that holds it. A parameter stays itself, as its data may move.
+    held = tensor if tensor.grad_fn is None else tensor.detach()
+    return Saved(Source(lambda: held), Version(held, hold=True))

@@ -1,0 +1,113 @@
+"""The saved-tensor hooks of one `recompute` block."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warpnorm._recomputing.recipes import MAX_DEPTH, Operand, Recipe, Recipes
+from warpnorm._recomputing.saved import Hooks, Saved, innermost_hooks, is_ordinary, keep
+
+# From a call's result: its output, and the call that makes it again, or None if there is none.
+Replay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]] | None]
+
+
+class Slot:
+    """What autograd holds for one saved tensor."""
+
+    saved: Saved
+    recipe: Recipe | None = None  # That of the op which saved it. It lasts as long as the slot.
+
+
+class Small:
+    """Marks a weight or a running statistic among a replay's arguments.
+
+    It is copied, because FSDP may free it, and a later call update it, before backward gets here.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Scope:
+    def __init__(self, outer: Hooks | None) -> None:
+        self._outer = outer  # They get all that is kept.
+        self._recipes = Recipes()
+        self._held_back: list[tuple[Slot, Tensor]] | None = None
+
+    @staticmethod
+    def innermost() -> "Scope | None":
+        hooks = innermost_hooks()
+        scope = hooks and getattr(hooks[0], "__self__", None)
+        return scope if isinstance(scope, Scope) else None
+
+    def pack(self, tensor: Tensor) -> Slot:
+        slot = Slot()
+        if self._held_back is None:
+            slot.saved = self._save(tensor)
+        else:
+            self._held_back.append((slot, tensor))
+        return slot
+
+    @staticmethod
+    def unpack(slot: Slot) -> Tensor:
+        return slot.saved.load()
+
+    def _save(self, tensor: Tensor) -> Saved:
+        if found := self._recipes.find(tensor):
+            recipe, saved = found
+            recipe.source().shared = True
+            return saved
+        return keep(tensor, self._outer)
+
+    def record(self, function: Callable[..., Any], arguments: Sequence[Any], replay: Replay) -> Any:
+        """Calls the function, and notes how to make its output again.
+
+        What it saves waits until then, because that may be the output, or part of the recipe.
+        """
+        held_back = self._held_back = []
+        try:
+            result = function(*arguments)
+        finally:
+            self._held_back = None
+        with torch.no_grad():
+            kept: dict[int, Saved] = {}
+            recipe = self._recipe(replay(result), kept) if held_back else None
+            for slot, tensor in held_back:
+                slot.saved = kept.get(id(tensor)) or self._save(tensor)
+                slot.recipe = recipe
+        return result
+
+    def _recipe(self, replay: Any, kept: dict[int, Saved]) -> Recipe | None:
+        if replay is None:
+            return None
+        output, function, arguments = replay
+        operands = {id(each): each for each in arguments if isinstance(each, Tensor)}
+        small = [each.tensor for each in arguments if isinstance(each, Small)]
+        if not all(map(is_ordinary, (output, *small))) or not all(map(_lasts, operands.values())):
+            return None
+        found = {key: self._recipes.find(tensor) for key, tensor in operands.items()}
+        depth = 1 + max((each[0].depth for each in found.values() if each), default=0)
+        if depth > MAX_DEPTH:
+            return None
+        saved = {}
+        for key, each in found.items():
+            saved[key] = each[1] if each else kept.setdefault(key, keep(operands[key], self._outer))
+            # Checkpointing lets a tensor be unpacked only once in a pass.
+            saved[key].source.shared = not each and self._outer is not None
+
+        def stored(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return Operand(saved[id(value)], value.stride())
+            return value.tensor.clone() if isinstance(value, Small) else value
+
+        recipe = Recipe(output, function, list(map(stored, arguments)), depth)
+        self._recipes.add(output, recipe)
+        return recipe
+
+
+def _lasts(operand: Tensor) -> bool:
+    """Whether backward can count on the operand, as it lies now."""
+    is_parameter = isinstance(operand, nn.Parameter) or isinstance(operand._base, nn.Parameter)
+    return is_ordinary(operand) and not is_parameter and 0 not in operand.stride()
