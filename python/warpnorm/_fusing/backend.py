@@ -1,0 +1,137 @@
+"""`torch.compile(model, backend="warpnorm")`, which torch finds through an entry point."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from warpnorm import _recomputing
+from warpnorm._fusing import describe, fuse, patterns
+from warpnorm._fusing.dataflow import Dataflow
+from warpnorm._fusing.spellings import is_fused, read
+from warpnorm._fusing.values import example
+
+OPTIONS = {"inductor": False, "recompute": False}
+
+log = logging.getLogger("warpnorm")
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: list[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    inductor, recompute = _settings(options or {}, mode)
+    graphs = list(dict.fromkeys(_graphs(module)))
+    # Inductor can only recompute a whole op, and would redo every sum of the residual stream.
+    without = [patterns.add_then_norm] if inductor and recompute else []
+    outcomes = [fuse(each.graph, without=without) for each in graphs]
+    fused = Counter(describe(node) for outcome in outcomes for node in outcome.fused)
+    left = Counter(entry for outcome in outcomes for entry in outcome.left)
+    log.info("fused %s", ", ".join(f"{n} x ({name})" for name, n in fused.items()) or "nothing")
+    for (name, reason), count in left.items():
+        log.info("left %d x %s: it %s", count, name, reason)
+
+    for each in graphs:
+        (_prepare_for_inductor if inductor else _prepare_to_run)(each, recompute)
+        each.recompile()
+    if inductor:
+        from torch._functorch import config
+
+        # The cache's key does not cover the marks for recomputing.
+        with config.patch({"enable_autograd_cache": False} if recompute else {}):
+            return torch._dynamo.lookup_backend("inductor")(module, inputs)
+    return _recomputing.recompute()(module.forward) if recompute else module.forward
+
+
+def _graphs(module: GraphModule) -> Iterator[GraphModule]:
+    """The graph, and those within it that run as ordinary code, unlike an attention's score_mod."""
+    yield module
+    for node in module.graph.nodes:
+        users = {getattr(user.target, "__name__", None) for user in node.users}
+        if node.op == "get_attr" and users & {
+            "tag_activation_checkpoint",
+            "invoke_subgraph",
+            "cond",
+        }:
+            body = getattr(module, str(node.target))
+            yield from _graphs(body) if isinstance(body, GraphModule) else ()
+
+
+def _settings(options: dict[str, Any], mode: str | None) -> tuple[bool, bool]:
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise ValueError(f"warpnorm: unknown option {name!r}; the options are {list(OPTIONS)}")
+        if value not in (False, True):
+            raise ValueError(f"warpnorm: option {name!r} must be True or False, but is {value!r}")
+    if mode is not None:
+        raise ValueError(f"warpnorm: mode={mode!r} is Inductor's; the options are {list(OPTIONS)}")
+    inductor, recompute = (OPTIONS | options).values()
+    return inductor, recompute
+
+
+def _prepare_to_run(module: GraphModule, recompute: bool) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        node.target = _checkpoint
+    if recompute:
+        for total, relu in _block_ends(module):
+            relu.op, relu.target, relu.args, relu.kwargs = (
+                "call_function",
+                _end_block,
+                total.args,
+                {},
+            )
+            module.graph.erase_node(total)
+
+
+def _prepare_for_inductor(module: GraphModule, recompute: bool) -> None:
+    fused = list(filter(is_fused, module.graph.nodes))
+    if recompute:
+        for node in (*fused, *(node for pair in _block_ends(module) for node in pair)):
+            _recomputing.mark(node)
+    for node in fused:
+        if "residual" in node.kwargs:  # Or backward would redo the whole stream.
+            node.meta.pop("recompute", None)
+        node.target = getattr(torch.ops.warpnorm, node.target.__name__, node.target)
+
+
+def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
+    """torch's own stand-in expects a compiler, and would draw dropout's mask anew in backward."""
+    if "_checkpoint_context_fn" in body.meta:
+        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    options["use_reentrant"] = False
+    return checkpoint(body, *args, **options)
+
+
+def _block_ends(module: GraphModule) -> list[tuple[Node, Node]]:
+    """The sum and the ReLU of each `relu(channel_norm(x) + shortcut)`, as in a ResNet."""
+    flow = Dataflow(module.graph)
+    found = []
+    for relu in module.graph.nodes:
+        op = read(relu)
+        addends = patterns.addends(op.input) if op and op.name == "relu" else None
+        if op and addends and any(map(patterns.is_channel_norm, addends)):
+            total, add = op.input, read(op.input)
+            hidden = not (add and add.in_place) or flow.may_overwrite(total, addends[0])
+            pair = [total, relu]
+            moves = not (flow.obstacle(pair, addends) or flow.is_overwritten_later(pair, addends))
+            dtype = torch.promote_types(*(example(addend).dtype for addend in addends))
+            if hidden and moves and example(total).dtype == dtype and len(total.users) == 1:
+                found.append((total, relu))
+    return found
+
+
+def _end_block(left: Tensor, right: Tensor) -> Tensor:
+    return _recomputing.remakeable(_relu_of_sum, left, right)
+
+
+def _relu_of_sum(left: Tensor, right: Tensor) -> Tensor:
+    return (left + right).relu_()

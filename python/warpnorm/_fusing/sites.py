@@ -1,0 +1,134 @@
+"""Follows a tensor through the arithmetic that reads it, and gives each step its form."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from warpnorm._fusing.algebra import Algebra, Form, Unsupported
+from warpnorm._fusing.dataflow import Dataflow
+from warpnorm._fusing.formulas import ELEMENTWISE, REDUCTIONS, Dims, Reductions
+from warpnorm._fusing.spellings import Op, read
+from warpnorm._fusing.values import example, hint, is_plain, same_shape, widens
+
+_MAX_STEPS = 32
+_MAX_TENSORS = 3  # The input, a weight and a bias.
+# Constants may differ by less than the rounding of the type that they are applied in.
+_TOLERANCE = {torch.float64: 1e-15}
+
+
+@dataclass
+class Site:
+    """The nodes that compute `root` from `input`, as `form` from `x`."""
+
+    input: Node
+    root: Node
+    x: Form
+    form: Form
+    steps: dict[Node, Form]  # All of them, but for the input.
+    numbers: list[Any]  # Sizes and symbolic numbers, whose present values the forms assume.
+    bypassed: list[Node] = field(default_factory=list)  # Casts and offsets of other operands.
+
+    @property
+    def others(self) -> list[Node]:
+        """The other tensors that the form reads."""
+        return [a.detail for a in self.form.atoms("tensor") if a.detail is not self.input]
+
+    def tensor(self, node: Node | None) -> Form | None:
+        return None if node is None else self.x.algebra.tensor(node)
+
+    def uncast(self, node: Node) -> Node:
+        """The operand before any cast that only widened it. The kernels do that on the fly."""
+        while (op := read(node)) and op.name == "cast" and is_plain(op.input):
+            before, after = example(op.input), example(node)
+            if before.device != after.device or not widens(before.dtype, after.dtype):
+                break
+            if after.dtype == torch.float64 != before.dtype:
+                break
+            self.bypassed.append(node)
+            node = op.input
+        return node
+
+
+def sites(input: Node, flow: Dataflow) -> list[Site]:
+    """The computations that start from `input` and end in its shape, longest first."""
+    walk = _Walk(input)
+    waiting = set(input.users)
+    while waiting and len(walk.forms) < _MAX_STEPS:
+        waiting.remove(node := min(waiting, key=flow.position.__getitem__))
+        if walk.step(node):
+            waiting.update(node.users)
+    roots = [node for node in reversed(walk.forms) if node is not input and is_plain(node)]
+    return [walk.site(root) for root in roots if same_shape(root, input)]
+
+
+class _Walk:
+    def __init__(self, input: Node) -> None:
+        self.input = input
+        self.algebra = Algebra(_TOLERANCE.get(example(input).dtype, 1e-7))
+        self.forms: dict[Node, Any] = {input: self.algebra.tensor(input)}
+        self.numbers: dict[Node, list[Any]] = {}
+
+    def step(self, node: Node) -> bool:
+        """Gives the node its form, if it has one."""
+        if (op := read(node)) is None:
+            return False
+        self.numbers[node] = []
+        try:
+            form = self._evaluate(node, op)
+        except (Unsupported, TypeError, ArithmeticError):  # TypeError: an unknown parameter.
+            return False
+        if isinstance(form, Form) and len(form.atoms("tensor")) > _MAX_TENSORS:
+            return False
+        self.forms[node] = form
+        return True
+
+    def _evaluate(self, node: Node, op: Op) -> Any:
+        input = example(self.input)
+
+        def number(value: Any) -> Any:
+            if hint(value) is None:
+                raise Unsupported
+            self.numbers[node].append(value)
+            return hint(value)
+
+        def operand(source: Node) -> Any:
+            value = example(source)
+            if source in self.forms:
+                return self.forms[source]
+            if isinstance(value, (torch.SymInt, torch.SymFloat)):
+                return number(value)
+            if not is_plain(source) or value.device != input.device:
+                raise Unsupported
+            return self.algebra.tensor(source)
+
+        def count(dims: Dims) -> int:
+            return math.prod(number(input.size(dim)) for dim in dims)
+
+        if op.name == "cast" and op.input in self.forms:
+            if not is_plain(node) or example(node).device != input.device:
+                raise Unsupported
+            return self.forms[op.input]
+        if op.name in REDUCTIONS and op.input in self.forms and same_shape(op.input, self.input):
+            formula = getattr(Reductions(input.ndim, example(op.input).dtype, count), op.name)
+        elif op.name in ELEMENTWISE:
+            formula = ELEMENTWISE[op.name]
+        else:
+            raise Unsupported
+        args: Any = list(op.args)
+        if op.name in ("layer_norm", "rms_norm") and len(args) > 1:
+            args[1] = [0] * len(example(args[1]) or args[1])  # Only the shape's length counts.
+        return formula(*map_arg(args, operand), **map_arg(op.kwargs, operand))
+
+    def site(self, root: Node) -> Site:
+        steps, waiting = {}, [root]
+        while waiting:
+            node = waiting.pop()
+            if node is not self.input and node in self.forms and node not in steps:
+                steps[node] = self.forms[node]
+                waiting += node.all_input_nodes
+        numbers = [number for node in steps for number in self.numbers[node]]
+        return Site(self.input, root, self.forms[self.input], steps[root], steps, numbers)

@@ -1,0 +1,76 @@
+"""Reads a graph's node as one of torch's ops, be it written as a function, method or operator."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+# A function counts only if it is the very one that such a namespace holds.
+_NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg, torch.Tensor, operator)
+
+_SYNONYMS = {
+    "multiply": "mul",
+    "subtract": "sub",
+    "negative": "neg",
+    "expit": "sigmoid",
+    "linalg_vector_norm": "vector_norm",
+    "special_erf": "erf",
+    "special_expit": "sigmoid",
+    **dict.fromkeys(("divide", "truediv", "true_divide"), "div"),
+    **dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "bfloat16"), "cast"),
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's, which torch takes too.
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+AUGMENTED = {f"i{name}": name for name in _ARITHMETIC + _BITWISE} | {"setitem": "setitem"}
+
+
+class Op(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    in_place: bool  # Whether it writes to its first operand.
+
+    @property
+    def input(self) -> Any:
+        return self.args[0] if self.args else self.kwargs.get("input")
+
+
+def is_fused(node: object) -> bool:
+    """Whether the node calls one of warpnorm's functions. It then has only keyword arguments."""
+    return isinstance(node, Node) and "fused" in node.meta
+
+
+def read(node: object) -> Op | None:
+    """The op that the node runs, if it is torch's."""
+    if not isinstance(node, Node):
+        return None
+    if "reads_as" in node.meta:  # Whoever made the graph knows what this call does.
+        return node.meta["reads_as"](node)
+    if (name := _name(node)) is None:
+        return None
+    args, kwargs = node.args, {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+    bare = name.strip("_")
+    in_place = (name.endswith("_") and not name.endswith("__")) or bare in AUGMENTED
+    in_place = in_place and name not in ("and_", "or_", "not_", "is_")
+    name = AUGMENTED.get(bare, bare)
+    parameters = getattr(getattr(node.target, "__code__", None), "co_varnames", ())[: len(args)]
+    if parameters[-1:] == ("inplace",):
+        args, kwargs["inplace"] = args[:-1], args[-1]
+    return Op(_SYNONYMS.get(name, name), args, kwargs, bool(kwargs.pop("inplace", 0)) or in_place)
+
+
+def _name(node: Node) -> str | None:
+    target = node.target
+    if node.op == "call_method":
+        return str(target)
+    if node.op != "call_function":
+        return None
+    if isinstance(target, torch._ops.OpOverload):
+        return target.overloadpacket.__name__ if target.namespace == "aten" else None
+    name = getattr(target, "__name__", "")
+    short = name.removeprefix("linalg_").removeprefix("special_")
+    held = (vars(space).get(key) for space in _NAMESPACES for key in (name, short))
+    known = target is getattr or target is getattr(torch.Tensor, name, None)
+    return name if known or any(target is function for function in held) else None

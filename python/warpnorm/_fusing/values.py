@@ -1,0 +1,77 @@
+"""What is known of a node's value, from the fake tensor that its tracer left on it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+
+HALVES = (torch.bfloat16, torch.float16)
+_FAMILIES = (*({torch.float32, half} for half in HALVES), {torch.float64})
+
+
+def example(node: object) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def has_kernels(tensor: Any) -> bool:
+    """For a tensor that is known to be of no subclass."""
+    return (
+        (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def is_plain(node: object) -> bool:
+    value = example(node)
+    return isinstance(value, FakeTensor) and has_kernels(value) and value.is_floating_point()
+
+
+def mix(dtypes: Iterable[torch.dtype]) -> bool:
+    """Whether one call of a fused op can have all these types."""
+    return any(map(set(dtypes).issubset, _FAMILIES))
+
+
+def widens(narrow: torch.dtype, wide: torch.dtype) -> bool:
+    return narrow == wide or narrow.itemsize < wide.itemsize
+
+
+def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Whether they are equal for every input that the graph serves."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
+
+    return len(left) == len(right) and all(
+        statically_known_true(a == b) for a, b in zip(left, right, strict=True)
+    )
+
+
+def same_shape(left: Node, right: Node) -> bool:
+    return same_sizes(example(left).shape, example(right).shape)
+
+
+def hint(number: Any) -> Any:
+    """The value of a symbolic number in the traced call, if that is known. It adds no guard."""
+    return number if isinstance(number, (int, float)) else number.node.hint
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions from outermost to innermost. Those of size 1 stay where they are."""
+
+    def stride(dim: int) -> int:
+        value: Any = tensor.stride(dim)
+        if hint(value) is not None:
+            return hint(value)
+        return int(value.node.expr.subs(dict.fromkeys(value.node.expr.free_symbols, 1000)))
+
+    order = list(range(tensor.ndim))
+    dims = [dim for dim in order if hint(tensor.size(dim)) != 1]
+    for place, dim in zip(dims, sorted(dims, key=stride, reverse=True), strict=True):
+        order[place] = dim
+    return order
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
