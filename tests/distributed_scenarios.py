@@ -9,6 +9,8 @@ import os
 import traceback
 from datetime import timedelta
 from functools import partial
+from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import warpnorm
+from probes import ops_run
 
 WORLD = 2
 SCENARIOS = {}
@@ -334,6 +337,80 @@ def fsdp2_training_matches_one_process(mesh):
         return model
 
     compare_data_parallel_training(mesh, shard)
+
+
+class StockBlock(torch.nn.Module):
+    """It ends on its norm, so the next block reads the output after FSDP has freed the weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(16, 24), torch.nn.Linear(24, 16)
+        self.act, self.norm = torch.nn.GELU(), torch.nn.LayerNorm(16)
+
+    def forward(self, x):
+        return self.norm(x + self.down(self.act(self.up(x))))
+
+
+class StockModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = StockBlock(), StockBlock(), torch.nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(self.second(self.first(x)))
+
+
+def shard_blocks(model, mesh):
+    for module in (model.first, model.second, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def split_by_ddp(model):
+    """torch.compile cuts the graph at each bucket of gradients."""
+    return DistributedDataParallel(model, bucket_cap_mb=0.002)
+
+
+def fused_ops_in(function):
+    return {name for name in ops_run(function) if name.startswith("warpnorm::")}
+
+
+@mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024)
+def fused_training_matches_one_process(mesh, wrap, how, recompute):
+    torch.compiler.reset()
+    single, batches = StockModel(), torch.randn(3, 4, 6, 16)
+    parallel = copy.deepcopy(single)
+    if how == "patch":
+        warpnorm.patch(parallel, recompute=recompute)
+    parallel = split_by_ddp(parallel) if wrap == "ddp" else shard_blocks(parallel, mesh)
+    if how == "backend":
+        parallel.compile(backend="warpnorm", options={"recompute": recompute})
+    train(single, batches)
+    train(parallel, batches.chunk(WORLD, dim=1)[mesh.get_rank()])
+    assert_same_parameters(parallel, single)
+    loss = parallel(batches[0]).sum()
+    in_backward = fused_ops_in(loss.backward)
+    assert {"warpnorm::_row_norm_backward", "warpnorm::_activation_backward"} <= in_backward
+    assert ("warpnorm::_activation" in in_backward) == recompute
+
+
+for wrap, how, recompute in product(("ddp", "fsdp2"), ("patch", "backend"), (False, True)):
+    SCENARIOS[f"{wrap}_with_{how}{'_and_recompute' * recompute}_matches_one_process"] = partial(
+        fused_training_matches_one_process, wrap=wrap, how=how, recompute=recompute
+    )
+
+
+@scenario
+def unpatching_one_sharded_model_leaves_another_fused(mesh):
+    first, second = StockModel(), StockModel()
+    warpnorm.patch(first)
+    for model in (first, second):
+        shard_blocks(model, mesh)
+    warpnorm.patch(second)  # Its parameters are DTensors now, and plain within a call.
+    warpnorm.unpatch(first)
+    x = torch.randn(2, 16)
+    assert not fused_ops_in(lambda: first(x))
+    assert "warpnorm::_row_norm" in fused_ops_in(lambda: second(x))
 
 
 @scenario

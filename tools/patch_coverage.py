@@ -1,7 +1,7 @@
 """Measures how many of transformers' RMSNorm and LayerNorm classes `warpnorm.patch` fuses.
 
 Each fused class is then compared with its unpatched self, through the public API alone, on
-inputs and weights that the probe never saw. Exits with 1 on a wrong match or under 80%.
+random inputs and weights. Exits with 1 on a wrong match or under 80%.
 """
 
 import argparse
@@ -91,10 +91,13 @@ def inputs() -> Iterator[Tensor]:
 def outcome(module: nn.Module, input: Tensor, autocast: bool) -> list[Tensor | None] | None:
     """The output and every gradient, or None if the module refuses the input."""
     input = input.detach().requires_grad_()
+    parameters = list(inspect.signature(module.forward).parameters.values())[1:]
+    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    further = [input.detach().flip(-1)] * len(required)  # Such as a gate.
     try:
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            output = module(input)
-    except (RuntimeError, AssertionError):
+            output = module(input, *further)
+    except (RuntimeError, AssertionError, ValueError):
         return None
     cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
     wrt = [input, *(each for each in module.parameters() if each.requires_grad)]
@@ -158,7 +161,7 @@ def examine(module_name: str, class_name: str) -> tuple[str, str]:
         return "skipped", f"could not be constructed here ({type(error).__name__})"
     patched = copy.deepcopy(original)
     report = warpnorm.patch(patched)
-    if "" not in report.fused:
+    if "_norm" not in report.fused.get("", "").replace("frozen batch_norm", ""):
         return "skipped", report.skipped.get("", "is not a norm itself")
     if fault := disagreement(original, patched):
         return "wrong", fault

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from warpnorm._patching.facts import is_plain
-from warpnorm._patching.forward import original_class
-from warpnorm._patching.plans import Norm
-from warpnorm._patching.recognise import is_native, obstacle, recognise
+from warpnorm._patching.calls import is_ordinary
+from warpnorm._patching.survey import is_native, obstacle, typical_plan
 
 _CONV1D_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
 
@@ -74,7 +72,7 @@ def _check_unwrapped(module: nn.Module) -> None:
 def _parameter(module: nn.Module, name: str) -> Tensor:
     """The parameter in float64, so that folding rounds once."""
     value = getattr(module, name)
-    if not (isinstance(value, nn.Parameter) and is_plain(value) and value.is_floating_point()):
+    if not (isinstance(value, nn.Parameter) and is_ordinary(value) and value.is_floating_point()):
         raise ValueError(
             f"cannot fold {_title(module)}: its {name} is not a plain floating-point parameter "
             "on a CPU or CUDA device"
@@ -90,20 +88,20 @@ def _affine_attributes(norm: nn.Module) -> tuple[str | None, str | None, float]:
             n if getattr(norm, n, None) is not None else None for n in ("weight", "bias")
         )
         return weight, bias, getattr(norm, "weight_offset", 0.0)
-    plan = recognise(norm, norm, ranks=(3,))
-    if not isinstance(plan, Norm) or plan.order is not None:
+    plan = typical_plan(norm, norm)
+    if plan.affine is None:
         raise ValueError(
             f"cannot fold {_title(norm)}: it is not a LayerNorm or RMSNorm over the last dimension"
-            + (f" (it {plan})" if isinstance(plan, str) else "")
+            + (f" (it {plan.refusal})" if plan.refusal else "")
         )
-    return plan.weight, plan.bias, plan.weight_offset
+    return plan.affine
 
 
 def _folded(
     linear: nn.Module, scale: Tensor | None, shift: Tensor | None
 ) -> list[tuple[nn.Module, str, Tensor]]:
     _check_unwrapped(linear)
-    forward = original_class(linear).forward
+    forward = type(linear).forward
     # GPT-2's Conv1D is a Linear that stores its weight transposed.
     transposed = f"{forward.__module__}.{forward.__qualname__}" == _CONV1D_FORWARD
     if forward is not nn.Linear.forward and not transposed:

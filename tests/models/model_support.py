@@ -2,8 +2,10 @@
 
 import copy
 from collections import Counter
+from itertools import accumulate
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpnorm
@@ -31,6 +33,20 @@ def fused_calls(function, *args, **kwargs):
     return kernels.fused
 
 
+def memory_of(function):
+    """The bytes that the allocator has out when `function` returns, and the most on the way."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        result = function()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    totals = [0, *accumulate(event.nbytes() for event in events if event.name() == "[memory]")]
+    del result
+    return totals[-1], max(totals)
+
+
+def bytes_kept(function):
+    return memory_of(function)[0]
+
+
 def randomised(module):
     """Moves the vectors away from their initial ones and zeros, which hide mistakes."""
     with torch.no_grad():
@@ -45,11 +61,19 @@ def with_patched_copy(module):
     return module, twin, warpnorm.patch(twin)
 
 
-def assert_near(got, expected, tolerance=None):
+def assert_near(got, expected, tolerance=None, floor=0):
+    """Relative to the largest expected value, so that zeros cannot pass for small values."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     tolerance = tolerance or max(1e-5, 2 * torch.finfo(got.dtype).eps)
-    scale = max(1, expected.abs().max().item())
+    scale = max(floor, expected.abs().max().item())
     assert (got.double() - expected.double()).abs().max() <= tolerance * scale
+
+
+def assert_all_near(got, expected, tolerance=None):
+    """Some gradients, such as a key's bias's, are zero but for the rounding of the others."""
+    floor = 0.05 * max(each.abs().max().item() for each in expected)
+    for have, want in zip(got, expected, strict=True):
+        assert_near(have, want, tolerance, floor)
 
 
 def assert_same_function(original, patched, input):

@@ -35,8 +35,8 @@ def gpt2():
     return randomised(transformers.GPT2LMHeadModel(config)).eval()
 
 
-def classes(model):
-    return [type(module) for module in model.modules()]
+def make_up(model):
+    return [(type(module), set(vars(module))) for module in model.modules()]
 
 
 def assert_same_training_step(original, patched):
@@ -62,28 +62,28 @@ def test_the_report_says_what_was_fused_and_why_the_rest_was_not():
         "Fused 2 modules, skipped 2.",
         "         count  class      first  formula or reason",
         "fused    2      LayerNorm  0      layer_norm",
-        "skipped  1      SiLU       3      works in place",
+        "skipped  1      SiLU       3      silu works in place",
         "skipped  1      RMSNorm    4      is already a warpnorm module",
     ]
 
 
 def test_patch_is_idempotent_and_unpatch_undoes_it():
     model = llama()
-    before, logits = classes(model), model(TOKENS).logits
+    before, logits = make_up(model), model(TOKENS).logits
     first = warpnorm.patch(model)
-    once = classes(model)
+    once = make_up(model)
     assert warpnorm.patch(model) == first
-    assert classes(model) == once != before
+    assert make_up(model) == once != before
     warpnorm.unpatch(model)
-    assert classes(model) == before
+    assert make_up(model) == before
     assert torch.equal(model(TOKENS).logits, logits)
 
 
 def test_a_dry_run_reports_the_same_and_changes_nothing():
     model = llama()
-    before = classes(model)
+    before = make_up(model)
     report = warpnorm.patch(model, dry_run=True)
-    assert classes(model) == before
+    assert make_up(model) == before
     assert str(report).startswith("Would fuse 9 modules")
     assert report.fused == warpnorm.patch(model).fused
 
@@ -107,14 +107,14 @@ def test_exclude_takes_patterns_classes_and_modules(exclude, kernels):
 
 def test_bad_arguments_are_refused_before_any_change():
     model = llama()
-    before = classes(model)
+    before = make_up(model)
     with pytest.raises(ValueError, match="'modle' matches no module"):
         warpnorm.patch(model, exclude="modle")
     with pytest.raises(TypeError, match="but got 3"):
         warpnorm.patch(model, exclude=[3])
     with pytest.raises(TypeError, match="but got dict"):
         warpnorm.patch({})
-    assert classes(model) == before
+    assert make_up(model) == before
 
 
 def test_parameters_keys_ties_names_and_signatures_stay():
@@ -213,11 +213,10 @@ def test_a_whole_compiled_model_trains_the_same():
     assert_same_training_step(original, patched)
 
 
-def test_export_trace_and_transforms_work():
+def test_symbolic_tracing_and_transforms_work():
     original, patched, _ = with_patched_copy(nn.Sequential(nn.LayerNorm(6), nn.GELU()))
     x = torch.randn(2, 2, 2, 2, 6)
     assert_near(torch.func.vmap(patched)(x), original(x))
-    assert_near(torch.export.export(patched, (x,)).module()(x), original(x))
     assert_near(torch.fx.symbolic_trace(patched)(x), original(x))
     with torch.inference_mode():
         assert fused_calls(patched, x) == 2

@@ -20,6 +20,7 @@ from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.convnext.modeling_convnext import ConvNextLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.nemotron.modeling_nemotron import NemotronLayerNorm1P
 from transformers.models.olmo.modeling_olmo import OlmoLayerNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
@@ -61,6 +62,11 @@ KNOWN = {
     "Gemma": (lambda: GemmaRMSNorm(WIDTH), "rms_norm, 1 + weight"),
     "Cohere": (lambda: CohereLayerNorm(WIDTH), "layer_norm"),
     "OLMo": (lambda: OlmoLayerNorm(WIDTH), "layer_norm"),
+    "NumPy's keywords": (
+        lambda: leaf(lambda m, x: x / (x * x).mean(axis=-1, keepdims=True).sqrt()),
+        "rms_norm",
+    ),
+    "autocast block": (lambda: NemotronLayerNorm1P(WIDTH), "layer_norm, 1 + weight"),
     "unused weight": (lambda: leaf(lambda m, x: rms(x.float()).type_as(x)), "rms_norm"),
     "own names": (lambda: leaf(lambda m, x: m.gain * rms(x, m.tiny), tiny=1e-3), "rms_norm"),
     "torch GELU": (nn.GELU, "gelu"),
@@ -83,7 +89,9 @@ def test_known_formulas_run_fused(name, device):
     assert_same_function(original, patched, x)
 
 
-@pytest.mark.parametrize("name", ["torch LayerNorm", "Llama", "T5", "Gemma", "GPT-2 GELU"])
+@pytest.mark.parametrize(
+    "name", ["torch LayerNorm", "Llama", "T5", "Gemma", "GPT-2 GELU", "autocast block"]
+)
 @pytest.mark.parametrize(
     ("input_dtype", "weight_dtype", "autocast"),
     [(BF16, BF16, False), (F16, F16, False), (BF16, F32, True), (F32, F32, True)],
@@ -173,11 +181,18 @@ def in_place(module, x):
     return x
 
 
+def forgiving(module, x):
+    try:
+        return rms(x)
+    except RuntimeError:
+        return x
+
+
 SHARED_GAIN = nn.Parameter(torch.ones(()))
+SEEN = []
+EPS = 1e-6
 
 IMPOSTORS = {
-    "distant clamp": lambda m, x: rms(x.clamp(-1e30, 1e30)),
-    "soft cap": lambda m, x: 1e5 * torch.tanh(rms(x) / 1e5),
     "eps outside the root": lambda m, x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-12),
     "unbiased variance": lambda m, x: (
         (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt()
@@ -185,9 +200,6 @@ IMPOSTORS = {
     "centred variance only": lambda m, x: x / (x.var(-1, False, keepdim=True) + 1e-5).sqrt(),
     "L2 norm": lambda m, x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6),
     "scale only": lambda m, x: torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6),
-    "weight first": lambda m, x: rms(x * m.gain),
-    "weight squared": lambda m, x: rms(x) * m.gain.square(),
-    "slightly scaled": lambda m, x: rms(x) * 1.0001,
     "over the batch": lambda m, x: rms(x, dim=(0, -1)),
     "long sequences": lambda m, x: rms(x) if x.shape[1] < 4096 else x,
     "many elements": lambda m, x: rms(x) if x.numel() < 2**20 else x,
@@ -196,43 +208,122 @@ IMPOSTORS = {
     "detached scale": lambda m, x: x * torch.rsqrt(x.detach().square().mean(-1, True) + 1e-6),
     "frozen scale": frozen_scale,
     "own backward": lambda m, x: StraightThrough.apply(x),
-    "dropout": lambda m, x: F.dropout(rms(x), 1e-9),
     "Python's random": lambda m, x: rms(x) if random.random() < 2 else x,
     "NumPy's random": lambda m, x: rms(x) if np.random.rand() < 2 else x,
+    "try block": forgiving,
+    "rank that depends on the batch": lambda m, x: rms(x) if x.squeeze(0).dim() > 2 else x,
     "counter": counting,
     "log": logging,
+    "global log": lambda m, x: SEEN.append(x) or rms(x),
+    "rounding": lambda m, x: x * torch.sigmoid((x + 2**23) - 2**23),
     "nested setting": lambda m, x: rms(x, m.settings["eps"]),
-    "outside parameter": lambda m, x: rms(x) * SHARED_GAIN,
     "type of weight": lambda m, x: x if isinstance(m.gain, nn.Parameter) else rms(x),
     "in place": in_place,
-    "tuple": lambda m, x: (rms(x), None),
-    "clipped GELU": lambda m, x: F.gelu(x).clamp(max=1e9),
     "other slope": lambda m, x: x * torch.sigmoid(1.7 * x),
     "in-place SiLU": lambda m, x: F.silu(x, inplace=True),
 }
 
 
+# A fused formula with more around it. The rest runs as written.
+EXTENDED = {
+    "distant clamp": lambda m, x: rms(x.clamp(-1e30, 1e30)),
+    "soft cap": lambda m, x: 1e5 * torch.tanh(rms(x) / 1e5),
+    "weight first": lambda m, x: rms(x * m.gain),
+    "weight squared": lambda m, x: rms(x) * m.gain.square(),
+    "slightly scaled": lambda m, x: rms(x) * 1.0001,
+    "dropout": lambda m, x: F.dropout(rms(x), 0.5),
+    "nested in a tuple": lambda m, x: (rms(x), None)[0],
+    "outside parameter": lambda m, x: rms(x) * SHARED_GAIN,
+    "clipped GELU": lambda m, x: F.gelu(x).clamp(max=1),
+}
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("name", IMPOSTORS)
-def test_impostors_are_left_alone_and_probing_leaves_no_trace(name, dtype):
+def test_impostors_are_left_alone_and_looking_leaves_no_trace(name, dtype):
     module = leaf(IMPOSTORS[name], calls=0, log=[], settings={"eps": 1e-6}).to(dtype)
-    cls = type(module)
     python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
     assert not warpnorm.patch(module).fused
-    assert type(module) is cls
-    assert (module.calls, module.log, module.gain.grad) == (0, [], None)
+    assert "forward" not in vars(module)
+    assert (module.calls, module.log, module.gain.grad, SEEN) == (0, [], None, [])
     assert (module.gain == 1).all()
     assert random.getstate() == python
     np.testing.assert_equal(np.random.get_state(), numpy)
     assert torch.equal(torch.get_rng_state(), tensor)
 
 
-def test_a_forward_with_more_arguments_is_left_alone():
+@pytest.mark.parametrize("name", EXTENDED)
+def test_what_surrounds_a_formula_runs_as_written(name):
+    original, patched, _ = with_patched_copy(leaf(EXTENDED[name]))
+    x = torch.randn(3, 5, WIDTH)
+    assert fused_calls(patched, x) == 1
+    assert_same_function(original, patched, x)
+
+
+def test_no_term_is_dropped_for_being_small():
+    shifted, guarded = (
+        with_patched_copy(leaf(formula))[1]
+        for formula in (
+            lambda m, x: F.relu(x) ** 2 + 1e-6,
+            lambda m, x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-20),
+        )
+    )
+    assert torch.equal(shifted(-torch.ones(2, WIDTH)), torch.full((2, WIDTH), 1e-6))
+    assert torch.equal(guarded(torch.zeros(2, WIDTH)), torch.zeros(2, WIDTH))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_a_scripted_helper_keeps_its_own_gradient():
+    @torch.jit.script
+    def helper(x):
+        return x * torch.sigmoid(x).detach()
+
+    _, patched, _ = with_patched_copy(leaf(lambda m, x: helper(x)))
+    x = torch.tensor([-2.0, 2.0], requires_grad=True)
+    patched(x).sum().backward()
+    assert x.grad.tolist() == pytest.approx([0.119, 0.881], abs=1e-3)
+
+
+def test_further_arguments_are_followed():
     class GatedNorm(nn.Module):
         def forward(self, x, gate=None):
-            return rms(x if gate is None else x * gate)
+            return rms(x if gate is None else x * F.silu(gate))
 
-    assert warpnorm.patch(GatedNorm()).skipped == {"": "does not take exactly one argument"}
+    original, patched, _ = with_patched_copy(GatedNorm())
+    x, gate = torch.randn(2, 3, WIDTH)
+    for args, kwargs, kernels in [
+        ((x,), {}, 1),
+        ((x, gate), {}, 2),
+        ((x,), {"gate": gate}, 2),
+        ((x, None), {}, 1),
+        ((x, gate[0]), {}, 0),
+    ]:
+        assert fused_calls(patched, *args, **kwargs) == kernels
+        assert_near(patched(*args, **kwargs), original(*args, **kwargs))
+
+
+def test_unusual_classes_work():
+    class Relative(nn.LayerNorm):
+        def forward(self, x):
+            return super(self.__class__, self).forward(x)
+
+    class Starred(nn.GroupNorm):
+        def forward(*args):
+            return nn.GroupNorm.forward(*args)
+
+    for module in (Relative(WIDTH), Starred(1, 3)):
+        original, patched, _ = with_patched_copy(module)
+        x = torch.randn(2, 3, WIDTH)
+        assert fused_calls(patched, x) == 1
+        assert_same_function(original, patched, x)
+
+
+def test_a_global_setting_is_followed(monkeypatch):
+    original, patched, _ = with_patched_copy(leaf(lambda m, x: rms(x, EPS)))
+    monkeypatch.setitem(globals(), "EPS", 0.5)
+    x = torch.randn(2, WIDTH)
+    assert fused_calls(patched, x) == 1
+    assert_same_function(original, patched, x)
 
 
 def test_a_formula_that_holds_at_one_width_is_left_alone():
@@ -253,6 +344,7 @@ CHAMELEONS = {
     "limit": lambda m, x: rms(x) if m.limit is None else rms(x).clamp(max=m.limit),
     "absent attribute": lambda m, x: rms(x) * getattr(m, "boost", 1.0),
     "eps": lambda m, x: rms(x, m.eps),
+    "identity": lambda m, x: rms(x) if F.gelu is torch.nn.functional.gelu else rms(x) * 2,
 }
 
 
@@ -352,21 +444,50 @@ def test_gated_mlps_run_fused(name, device):
 @pytest.mark.parametrize(
     "formula",
     [
-        lambda m, x: m.out(m.act(m.a(x).clamp(max=1e9)) * m.b(x)),
+        lambda m, x: m.out(m.act(m.a(x).clamp(max=0.1)) * m.b(x)),
         lambda m, x: m.out(m.act(m.a(x)) * (m.b(x) + 1)),
         lambda m, x: m.out(m.act(m.a(x)) * m.b(x) * 2),
         lambda m, x: m.out(m.act(m.a(x)) * m.act(m.b(x))),
-        lambda m, x: m.out(m.drop(m.a(x)) * m.b(x)),
         lambda m, x: m.out(m.act(m.a(x)) * m.b(m.drop(x))),
+        lambda m, x: torch.mul(m.act((halves := m.both(x).chunk(2, 0))[0]), halves[1]),
+        lambda m, x: torch.mul(m.act((halves := m.both(x).chunk(2, 2))[0]), halves[1]),
+    ],
+)
+def test_gates_in_other_mlps_are_fused_rightly(formula):
+    original, patched, report = with_patched_copy(mlp(formula))
+    assert report.fused[""].startswith("gated silu")
+    for shape in ((4, 5, 8), (4, 5, 6, 8)):
+        assert_same_function(original, patched, torch.randn(shape))
+
+
+def without_autocast(m, x):
+    with torch.autocast("cpu", enabled=False):
+        return llama(m, x)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m, x: m.out(m.drop(m.a(x)) * m.b(x)),
         lambda m, x: m.out(m.act(F.linear(x, m.a.weight)) * m.b(x)),
-        lambda m, x: m.out(m.act(m.both(x).chunk(2, 0)[0]) * m.both(x).chunk(2, 0)[1]),
         lambda m, x: (m.both(x), m.out(m.act(m.a(x)) * m.b(x)))[1],
         lambda m, x: m.out(m.act(m.a(x)) * m.b(x)) if x.size(0) < 100 else x,
         lambda m, x: x if isinstance(m.act, nn.SiLU) else m.out(m.act(m.a(x)) * m.b(x)),
+        lambda m, x: m.out((hidden := m.act(m.a(x))) * m.b(x) + hidden),
+        without_autocast,
     ],
 )
 def test_other_mlps_are_left_alone(formula):
     assert "" not in warpnorm.patch(mlp(formula)).fused
+
+
+def test_an_activation_with_its_own_call_keeps_it():
+    class Doubled(nn.SiLU):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    original, patched, _ = with_patched_copy(mlp(llama, act=Doubled()))
+    assert_same_function(original, patched, torch.randn(4, 8))
 
 
 def test_projections_are_called_in_their_order_and_never_read():
@@ -420,3 +541,18 @@ def test_channel_norms_run_fused_in_both_modes(make, formula, memory_format):
         assert_same_function(original.train(training), patched.train(training), x)
     torch.testing.assert_close(patched.state_dict(), original.state_dict())
     assert fused_calls(patched, x) == 1
+
+
+def test_a_loop_over_chunks_sees_them_all():
+    def tiled(m, x):
+        return torch.cat([llama(m, part) for part in x.chunk(64, 1)], 1)
+
+    original, patched, _ = with_patched_copy(mlp(tiled))
+    for length in (1, 128):
+        assert_same_function(original, patched, torch.randn(2, length, 8))
+
+
+def test_a_returned_sum_has_its_whole_gradient():
+    original, patched, _ = with_patched_copy(leaf(lambda m, x: (rms(h := x + x.sin()), h)))
+    x = torch.randn(2, 3, WIDTH, requires_grad=True)
+    assert_near(*(torch.autograd.grad(y.sin().sum(), h)[0] for y, h in (patched(x), original(x))))

@@ -1,9 +1,11 @@
-"""Real weights give the same logits and text after `patch`. Run with `-m download`."""
+"""Real weights give the same results, gradients and text once fused. Run with `-m download`."""
+
+import copy
 
 import pytest
 import torch
 import transformers
-from model_support import assert_near, fused_calls
+from model_support import assert_all_near, assert_near, fused_calls
 
 import warpnorm
 
@@ -44,3 +46,34 @@ def test_logits_and_greedy_text_stay(name, device):
     patched_logits, patched_text = observe()
     assert_near(patched_logits, logits)
     assert patched_text == text
+
+
+IMAGE_MODELS = ["google/vit-base-patch16-224", "microsoft/resnet-50"]
+
+
+@pytest.mark.parametrize("name", [*list(MODELS)[:3], *IMAGE_MODELS])
+def test_outputs_and_gradients_stay(name, device):
+    loader = "ImageClassification" if name in IMAGE_MODELS else MODELS[name][0]
+    stock = getattr(transformers, f"AutoModelFor{loader}").from_pretrained(
+        name, dtype=torch.float32
+    )
+    stock.to(device)
+    if name in IMAGE_MODELS:
+        input = torch.randn(1, 3, 224, 224, device=device)
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        input = tokenizer(MODELS[name][1], return_tensors="pt").input_ids.to(device)
+
+    def observe(model):
+        logits = model(input).logits
+        return logits, torch.autograd.grad(logits.logsumexp(-1).sum(), list(model.parameters()))
+
+    patched, compiled = (copy.deepcopy(stock) for _ in range(2))
+    warpnorm.patch(patched, recompute=True)
+    torch.compiler.reset()
+    compiled.compile(backend="warpnorm", options={"recompute": True})
+    logits, gradients = observe(stock)
+    for model in (patched, compiled):
+        own_logits, own_gradients = observe(model)
+        assert_near(own_logits, logits)
+        assert_all_near(own_gradients, gradients, 1e-3)

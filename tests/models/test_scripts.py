@@ -1,5 +1,6 @@
 """The training example, the model benchmark and the coverage script, at a small size."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -35,10 +36,21 @@ def test_the_benchmark_reports_each_phase(cls, sizes, phases, tmp_path, capsys, 
     model_class(config).save_pretrained(tmp_path / "tiny")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     main = runpy.run_path(str(ROOT / "benchmarks/models.py"))["main"]
-    main([str(tmp_path / "tiny"), "--tokens", "8", "--seconds", "0"])
+    main([str(tmp_path / "tiny"), "--tokens", "8", "--seconds", "0", "--against", "patch"])
     output = capsys.readouterr().out
     assert output.count("in 3 rounds") == phases
     assert " MB" in output
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_benchmark_draws_what_each_treatment_keeps(tmp_path, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    main = runpy.run_path(str(ROOT / "benchmarks/models.py"))["main"]
+    flags = "llama --memory --dtype float32 --seconds 0 --against checkpointing patch+recompute"
+    main([*flags.split(), "--plot", str(tmp_path / "plot.png")])
+    eager, checkpointing, ours = map(float, re.findall(r"MB (\S+) .* MB", capsys.readouterr().out))
+    assert checkpointing < ours < 0.6 < eager
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_coverage_check_accepts_a_right_match_and_catches_wrong_ones():

@@ -1,83 +1,163 @@
-"""The forward of a patched module: fused when a probe has matched this very situation."""
+"""A patched module has a `forward` of its own. Its class and everything else stay as they were."""
 
+import copyreg
+import inspect
+import weakref
 from collections.abc import Callable
+from functools import cache
+from types import MethodType, SimpleNamespace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.nn.modules import module as torch_module
+from torch import nn
+from torch._C import _is_tracing
+from torch.compiler import is_dynamo_compiling
 
-from warpnorm import functional
-from warpnorm._patching.facts import Situation, is_plain, situation_of
-from warpnorm._patching.plans import Activation, Gated, Norm, run_activation, run_norm
-from warpnorm._patching.probe import verdict_on
-
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda input: F.gelu(input, approximate="tanh"),
-}
+from warpnorm import _recomputing
+from warpnorm._patching.activating import is_wrapped
+from warpnorm._patching.calls import Call, describe_call
+from warpnorm._patching.plans import plan_for
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
-    return getattr(type(module), "_warpnorm_original", type(module))
+class Patch:
+    """What `patch` adds to a module. It holds the module weakly, so `del model` frees at once.
+
+    Users' pickles name this class and its methods, so none can be moved or renamed.
+    """
+
+    def __init__(self, module: nn.Module, fuses: bool = True, recomputes: bool = False) -> None:
+        self.module: Any = weakref.ref(module)
+        self.fuses, self.recomputes = fuses, recomputes
+        self.run: Callable[..., Any] = _unplanned  # The plan that served the last call.
+        _patches.add(self)
+
+    def __reduce__(self) -> Any:
+        return Patch, (self.module(), self.fuses, self.recomputes)
+
+    @property
+    def forward(self) -> MethodType:
+        """A method, because torch.compile would compile each layer anew for any other callable."""
+        return MethodType(_forward_for(self.module().__class__), self)
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        if (module := self.module()) is None:
+            raise ReferenceError("a patched forward was called after its module had been deleted")
+        call = describe_call(args, kwargs) if self.fuses and not _is_tracing() else None
+        if plan := call and plan_for(module, Call(*call)):
+            self.run = plan.run
+            if (result := plan.run(module, args, kwargs)) is not NotImplemented:
+                return result
+        return _stock(module, args, kwargs)
+
+    # Copies and replicas take over `__dict__`, and would compute with the original's weights.
+
+    def reduce_module(self, protocol: int) -> Any:
+        module = self.module()
+        make, args, state, *rest = module.__class__.__reduce_ex__(module, max(protocol, 2))
+        if make is copyreg.__newobj__ and type(state) is dict and not is_wrapped(module):  # type: ignore[attr-defined]
+            state = {name: value for name, value in state.items() if name not in _ADDED}
+            make, args = new_patched, (*args, self.fuses, self.recomputes)
+        return make, args, state, *rest
+
+    def replicate_module(self) -> nn.Module:
+        replica = type(self.module())._replicate_for_data_parallel(self.module())
+        return (
+            replica if is_wrapped(self.module()) else install(replica, self.fuses, self.recomputes)
+        )
 
 
-def fused_forward(module: nn.Module, cls: type[nn.Module], input: Tensor) -> Tensor | None:
-    """What `cls.forward(module, input)` returns, or None if that has to run."""
-    if not is_plain(input) or input.ndim == 0 or torch.jit.is_tracing():
-        return None
-    if not input.is_contiguous() and 0 in input.stride():
-        return None  # An expanded tensor has no memory order for a probe to imitate.
-    plan = verdict_on(module, cls, situation_of(input))
-    if isinstance(plan, Norm):
-        return run_norm(plan, module, input)
-    if isinstance(plan, Activation):
-        return run_activation(plan, input)
-    if isinstance(plan, Gated):
-        return _run_gated(plan, module, input)
-    return None
+@cache
+def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # accelerate binds a forward's function to the module itself.
+        patch = self if type(self) is Patch else self._warpnorm
+        if is_dynamo_compiling():
+            return (_compiled if patch.fuses else _stock)(patch.module(), args, kwargs)
+        if patch.recomputes:
+            with _recomputing.recompute():
+                return patch.call(args, kwargs)
+        result = NotImplemented if _is_tracing() else patch.run(patch.module(), args, kwargs)
+        return patch.call(args, kwargs) if result is NotImplemented else result
+
+    forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
+    return forward
 
 
-def activation_kind(activation: nn.Module, situation: Situation) -> str | None:
-    """The kind that can stand in for a call of this module, if there is one."""
-    if "forward" in activation.__dict__:
-        return None
-    plan = verdict_on(activation, original_class(activation), situation)
-    return plan.kind if isinstance(plan, Activation) and plan.out_dtype == situation.dtype else None
+def _unplanned(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return NotImplemented
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._has_any_global_hook()
-    )
+def _stock(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
 
 
-def _run_gated(plan: Gated, module: nn.Module, input: Tensor) -> Tensor | None:
-    activation = None if plan.activation is None else getattr(module, plan.activation)
-    if activation is not None and _has_hooks(activation):
-        return None
+# ---- Installing ----
 
-    projected = [getattr(module, name)(input) for name in plan.projections]
-    packed = len(projected) == 1
-    first, second = projected[0].chunk(2, dim=-1) if packed else projected
-    gate, up = (first, second) if plan.gate_first else (second, first)
 
-    kind = None
-    if is_plain(gate) and is_plain(up) and (gate.shape, gate.dtype) == (up.shape, up.dtype):
-        kind = plan.kind if activation is None else activation_kind(activation, situation_of(gate))
-    if kind is None or not gate.is_floating_point():
-        hidden = (_FUNCTIONS[str(plan.kind)] if activation is None else activation)(gate) * up
-    elif packed and plan.gate_first:
-        hidden = functional.gated_activation(projected[0], kind=kind)
-    else:
-        hidden = functional.gated_activation(gate, up, kind=kind)
+_ADDED = ("_warpnorm", "forward", "__reduce_ex__", "_replicate_for_data_parallel")
 
-    for name in plan.tail:
-        hidden = getattr(module, name)(hidden)
-    return hidden
+
+def patch_of(module: nn.Module) -> Patch | None:
+    return vars(module).get("_warpnorm")
+
+
+def install(module: Any, fuses: bool = True, recomputes: bool = False) -> Any:
+    patch = Patch(module, fuses, recomputes)
+    added = (patch, patch.forward, patch.reduce_module, patch.replicate_module)
+    vars(module).update(zip(_ADDED, added, strict=True))
+    return module
+
+
+def uninstall(module: nn.Module) -> None:
+    if patch := patch_of(module):
+        patch.fuses, patch.recomputes, patch.run = False, False, _unplanned
+        if not is_wrapped(module):  # A wrapper still calls it.
+            for name in _ADDED:
+                vars(module).pop(name, None)
+
+
+def new_patched(original: type, fuses: bool = True, recomputes: bool = False) -> nn.Module:
+    """Users' pickles name this function."""
+    return install(object.__new__(original), fuses, recomputes)
+
+
+# ---- Under torch.compile, which traces a plan's guards and so takes them over ----
+
+_patches: "weakref.WeakSet[Patch]" = weakref.WeakSet()
+_published = SimpleNamespace()
+
+
+def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    from torch._dynamo.comptime import comptime
+
+    if (call := describe_call(args, kwargs)) is not None:
+        for name in _publish(type(module), *call):
+            if (result := getattr(_published, name)(module, args, kwargs)) is not NotImplemented:
+                comptime(_mark_fused_ops)
+                return result
+    return _stock(module, args, kwargs)
+
+
+def _publish(cls: type, *call: Any) -> tuple[str, ...]:
+    """Names the plans for every patched module of the class.
+
+    To take the module itself would tie the compiled code to it, and so compile each layer anew.
+    """
+    modules = [patch.module() for patch in list(_patches) if patch.fuses]
+    plans = (plan_for(module, Call(*call)) for module in modules if type(module) is cls)  # type: ignore[arg-type]
+    runs = {f"run_{id(plan)}": plan.run for plan in plans if plan and plan.fused}
+    vars(_published).update(runs)
+    return tuple(sorted(runs))
+
+
+# torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes.
+_publish._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _mark_fused_ops(context: Any) -> None:
+    """Inductor would redo the stock ops in backward rather than keep their results."""
+    for node in reversed(context.graph().nodes):
+        if str(node.target).startswith("warpnorm.") and not torch.compiler.is_exporting():
+            if "recompute" in node.meta:
+                return
+            _recomputing.mark(node)

@@ -1,70 +1,182 @@
-"""What a probe can find a module to be, and how the fused ops then compute it."""
+"""A plan is a class's forward with the patterns applied, behind the guards of one kind of call."""
 
-from typing import Any, NamedTuple
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 from warpnorm import functional
-from warpnorm._patching.facts import inverse, is_plain
+from warpnorm._fusing import describe, fuse
+from warpnorm._fusing.spellings import is_fused, read
+from warpnorm._patching import activating, calls
+from warpnorm._patching.calls import Call
+from warpnorm._patching.recorder import Recorder, invoke
+from warpnorm._patching.sandbox import Refusal
+
+# Past this, a class gets no more plans: an attribute may change at every step.
+_MAX_PLANS = 512
+
+_SOURCE = """
+def serves(module):
+    try:
+        return {module_guards}
+    except (AttributeError, KeyError):
+        return False
+
+def run(module, args, kwargs):
+    try:
+        if not ({call_guards} and {module_guards}):
+            return NotImplemented
+    except (AttributeError, KeyError):
+        return NotImplemented
+    if not ({size_guards}):
+        return type(module).forward(module, *args, **kwargs)
+    return forward(None, {operands})
+"""
 
 
-class Norm(NamedTuple):
-    """LayerNorm or RMSNorm over the dimensions that are innermost in the output's memory."""
-
-    centered: bool
-    shape: tuple[int, ...] | None  # None: the last dimension, of any size.
-    weight: str | None  # Attribute names.
-    bias: str | None
-    eps: float
-    weight_offset: float
-    round_before_scale: bool
-    out_dtype: torch.dtype
-    order: tuple[int, ...] | None  # The output's memory order. None: contiguous.
+@dataclass
+class Plan:
+    serves: Callable[[nn.Module], bool]
+    run: Callable[[nn.Module, Any, Any], Any]  # NotImplemented if the guards fail.
+    fused: list[str] = field(default_factory=list)
+    left: list[tuple[str, str]] = field(default_factory=list)  # Ops that remain, and why.
+    refusal: str | None = None
+    activations: Collection[str] = ()  # The children that it may compute without calling them.
+    # If the forward is just a row norm: the names of its weight and bias, and the weight's offset.
+    affine: tuple[str | None, str | None, float] | None = None
 
 
-class Activation(NamedTuple):
-    kind: str
-    out_dtype: torch.dtype
-    order: tuple[int, ...] | None
+_plans: dict[tuple[type, Call], list[Plan]] = defaultdict(list)
+_planning = threading.Lock()
 
 
-class Gated(NamedTuple):
-    """The children in `tail`, in turn, applied to activation(gate) * up."""
+def plan_for(module: nn.Module, call: Call, *, always: bool = False) -> Plan | None:
+    plans = _plans[type(module), call]
+    plan = next((plan for plan in plans if plan.serves(module)), None)
+    if plan is None and (always or len(plans) < _MAX_PLANS):
+        with _planning, _apart():
+            plans.append(plan := _make(module, call))
+    return plan
 
-    projections: tuple[str, ...]  # In call order: two, or one that packs both halves.
-    gate_first: bool
-    activation: str | None  # The child that activates the gate, or
-    kind: str | None  # the kind of the function that does.
-    tail: tuple[str, ...]
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """On fake tensors, unseen by the caller's modes and transforms, and with no log of errors."""
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+    log.addFilter(quiet := lambda record: record.thread != thread)
+    try:
+        with (
+            _disable_current_modes(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableFuncTorch(),
+            FakeTensorMode(),
+        ):
+            yield
+    finally:
+        log.removeFilter(quiet)
 
 
-def run_norm(plan: Norm, module: Any, input: Tensor) -> Tensor | None:
-    """The fused result, or None if these tensors are not what the plan is for."""
-    weight = None if plan.weight is None else getattr(module, plan.weight)
-    bias = None if plan.bias is None else getattr(module, plan.bias)
-    rows = input if plan.order is None else input.permute(plan.order)
-    shape = list(plan.shape or rows.shape[-1:])
-    if list(rows.shape[-len(shape) :]) != shape:
+def _make(module: nn.Module, call: Call) -> Plan:
+    layouts = call.layouts
+    first = next(iter(layouts.values()))
+    guards: dict[str, None] = {}
+    names: dict[str, Any] = {}
+    unfused, refusal = None, None
+    for fixed in calls.fixed_sizes(module, len(first.order)):
+        recorder = Recorder(calls.made_up(first, call.device, fixed), fixed)
+        recorder.sandbox.guards, recorder.sandbox.names = guards, names
+        arguments = dict(call.arguments)
+        for key, layout in layouts.items():
+            value = calls.made_up(layout, call.device, fixed)
+            arguments[key] = recorder.placeholder(calls.source_of(key), value)
+        try:
+            _record(recorder, module, arguments)
+            plan = _fused(recorder, call, fixed)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Refusal as reason:  # No other guess would help.
+            refusal = str(reason)
+            break
+        except Exception as error:
+            refusal = refusal or f"cannot be traced ({error})".splitlines()[0]
+            continue
+        if plan.fused:
+            return plan
+        unfused = unfused or plan
+        if not plan.left:
+            break
+    stock = Plan(*_generate(recorder, call, None), refusal=refusal)
+    return replace(stock, left=unfused.left, refusal=None) if unfused else stock
+
+
+def _record(recorder: Recorder, module: nn.Module, arguments: dict[int | str, Any]) -> None:
+    args = [value for key, value in arguments.items() if isinstance(key, int)]
+    kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    result = recorder.sandbox.forward(module, "module")(*args, **kwargs)
+    if type(result) is not tuple and not isinstance(result, torch.fx.Proxy):
+        raise Refusal("returns neither a tensor nor a tuple")
+    recorder.graph.output(recorder.create_arg(result))
+    for node in recorder.graph.find_nodes(op="call_method", target="size"):
+        if not node.users:  # The rest of a shape, of which the code took a part.
+            recorder.graph.erase_node(node)
+    # The code may have tested such a result for None.
+    if any(node.target is invoke and not node.users for node in recorder.graph.nodes):
+        raise Refusal("does not use what a child returns")
+
+
+def _fused(recorder: Recorder, call: Call, fixed: dict[int, int]) -> Plan:
+    outcome = fuse(recorder.graph, vet=activating.vet, any_layout=_is_group_norms_result)
+    for node in recorder.graph.nodes:
+        has_own_type = "out_dtype" in node.kwargs or ((op := read(node)) and op.name == "cast")
+        if "sets_autocast" in node.meta and not has_own_type:
+            raise Refusal("sets autocast for more than a norm")
+    formulas, affine = list(map(describe, outcome.fused)), _affine(recorder)
+    for node in outcome.fused:
+        activating.check_when_run(node)
+    runs = outcome.fused and recorder.is_runnable
+    functions = _generate(recorder, call, fixed if runs else None)
+    return Plan(*functions, formulas, outcome.left, activations=recorder.activations, affine=affine)
+
+
+def _is_group_norms_result(node: Node) -> bool:
+    """It stays channels-last where torch's would not, for the convolution that follows."""
+    return node.target is functional.group_norm and all(user.op == "output" for user in node.users)
+
+
+def _affine(recorder: Recorder) -> tuple[str | None, str | None, float] | None:
+    result: Any = recorder.graph.output_node().args[0]
+    if not (is_fused(result) and "normalized_shape" in result.kwargs):
         return None
-    for each in (weight, bias):
-        if each is not None and not (is_plain(each) and each.device == input.device):
-            return None
-    options: dict[str, Any] = {"weight_offset": plan.weight_offset, "out_dtype": plan.out_dtype}
-    if plan.centered:
-        output = functional.layer_norm(rows, shape, weight, bias, plan.eps, **options)
-    else:
-        options["round_before_scale"] = plan.round_before_scale
-        output = functional.rms_norm(rows, shape, weight, plan.eps, **options)
-    return _laid_out(output, plan.order)
+    input, *parameters = (result.kwargs.get(key) for key in ("input", "weight", "bias"))
+    if input not in recorder.sources or {*parameters} - {None, *recorder.attributes}:
+        return None
+    weight, bias = map(recorder.attributes.get, parameters)
+    return weight, bias, result.kwargs["weight_offset"]
 
 
-def run_activation(plan: Activation, input: Tensor) -> Tensor:
-    rows = input if plan.order is None else input.permute(plan.order)
-    return _laid_out(functional.activation(rows.to(plan.out_dtype), plan.kind), plan.order)
-
-
-def _laid_out(output: Tensor, order: tuple[int, ...] | None) -> Tensor:
-    """Restores the original's strides, which the caller's `view` may rely on."""
-    output = output.contiguous()
-    return output if order is None else output.permute(inverse(order))
+def _generate(recorder: Recorder, call: Call, fixed: dict[int, int] | None) -> tuple[Any, Any]:
+    """Guards as straight-line code take a microsecond. With no `fixed`, the stock forward runs."""
+    sandbox = recorder.sandbox
+    sizes = [f"x.size({dim}) == {size}" for dim, size in (fixed or {}).items()]
+    source = _SOURCE.format(
+        module_guards=" and ".join(sandbox.guards),
+        call_guards=" and ".join(calls.guards_of(call, sandbox.name)),
+        size_guards=" and ".join(sizes) or fixed is not None,
+        operands=", ".join(recorder.sources.values()),
+    )
+    names = dict(sandbox.names)
+    if fixed is not None:
+        code = recorder.graph.python_code("self")
+        source, names = code.src + source, names | code.globals
+    exec(source, names)
+    return names["serves"], names["run"]

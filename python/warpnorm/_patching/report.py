@@ -1,8 +1,14 @@
-"""What `patch` did."""
+"""What `patch` finds in a model, and how it says so."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
+from torch import nn
+from torch.jit import ScriptModule
+
+from warpnorm._fusing.formulas import ACTIVATIONS
+from warpnorm._patching import survey
 from warpnorm._table import format_table
 
 
@@ -27,3 +33,43 @@ class PatchReport:
         summary = f"{verb} {len(self.fused)} modules, skipped {len(self.skipped)}."
         header = ("", "count", "class", "first", "formula or reason")
         return f"{summary}\n{format_table(header, rows)}" if rows else summary
+
+
+def examine(model: nn.Module, excluded: set[int], dry_run: bool) -> PatchReport:
+    fused: dict[str, str] = {}
+    skipped: dict[str, str] = {}
+    classes = {}
+    for name, module in model.named_modules():
+        formula, reason = _outcome(module, model, excluded)
+        if formula in ACTIVATIONS and name and survey.is_never_called(model, name):
+            formula, reason = None, "is never called by the modules around it"
+        for outcomes, outcome in ((fused, formula), (skipped, reason)):
+            if outcome:
+                outcomes[name], classes[name] = outcome, type(module).__name__
+    return PatchReport(fused, skipped, dry_run, classes)
+
+
+def _outcome(module: nn.Module, model: nn.Module, excluded: set[int]) -> tuple[Any, Any]:
+    """What is fused in the module's own code, and why the rest is not. Either may be None."""
+    if survey.is_native(module):
+        return None, "is already a warpnorm module"
+    ops, gates = survey.notable_ops(module), survey.gates(module)
+    if reason := "is excluded" if id(module) in excluded else survey.obstacle(module):
+        return None, reason if ops or gates or isinstance(module, ScriptModule) else None
+    if not ops and str(type(module).forward.__module__).startswith("torch.nn."):
+        return None, None  # To trace each Linear and convolution would only take time.
+
+    plan = survey.typical_plan(module, model)
+    for name in sorted(plan.activations):
+        if id(module._modules[name]) in excluded:
+            return None, f"has an excluded {name}"
+    if plan.refusal is None:
+        left = (f"{op} {why}" for op, why in dict.fromkeys(plan.left))
+        return " and ".join(dict.fromkeys(plan.fused)), "; ".join(left)
+    if not (ops or gates):
+        return None, None
+    unfused = ", ".join([*ops, *(f"the product with {gate}" for gate in gates)])
+    return (
+        None,
+        f'{plan.refusal}, so {unfused} stays unfused: try torch.compile(backend="warpnorm")',
+    )

@@ -9,7 +9,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 def feature_dim(norm: nn.Module, input: Tensor, output: Tensor | None) -> int:
     """The module's class and size decide where they can, and else what it did to this input."""
     usual = _usual_dim(norm, input)
-    if type(norm).forward.__module__.startswith(("torch.nn.", "warpnorm.nn.")):
+    if str(type(norm).forward.__module__).startswith(("torch.nn.", "warpnorm.nn.")):
         return usual
     weight = getattr(norm, "weight", None)
     size = weight.numel() if isinstance(weight, Tensor) else None

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from warpnorm._patching.channels import CHANNEL_NORMS
-from warpnorm._patching.plans import Norm
-from warpnorm._patching.recognise import is_native, obstacle, recognise
+from warpnorm._patching.survey import is_native, obstacle, typical_plan
 from warpnorm._watching.features import feature_dim
 from warpnorm._watching.report import NonFinite, NormHistory, WatchReport
 
@@ -113,14 +111,14 @@ class Watcher:
 
 
 def _is_norm(module: nn.Module, model: nn.Module) -> bool:
-    if isinstance(module, (nn.LayerNorm, nn.RMSNorm, *CHANNEL_NORMS)):
+    if isinstance(module, (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)):
         return True
     if module._modules:
         return False
     # A norm that cannot be fused is still worth watching, so its name is enough.
     if "norm" in type(module).__name__.lower():
         return True
-    return obstacle(module) is None and isinstance(recognise(module, model), Norm)
+    return obstacle(module) is None and "norm" in str(typical_plan(module, model).fused)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -1,0 +1,216 @@
+"""Records the torch calls of a forward as a graph, on fake tensors of made-up sizes.
+
+One graph serves all batch sizes. So a size is a number only if the call's guards fix it; any other
+is a node, on which the code cannot branch.
+"""
+
+import dis
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node, Proxy
+from torch.fx.node import map_aggregate, map_arg
+from torch.fx.proxy import GraphAppendingTracer
+
+from warpnorm._fusing import activation_kind
+from warpnorm._fusing.spellings import AUGMENTED, Op, read
+from warpnorm._fusing.values import example, is_plain
+from warpnorm._patching.calls import is_ordinary
+from warpnorm._patching.sandbox import Refusal, Sandbox
+
+_PROPERTIES = {"dtype", "device", "ndim", "is_cuda", "is_cpu", "is_nested", "is_sparse", "layout"}
+_QUESTIONS = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size"}
+
+
+class Value(Proxy):
+    """A tensor, or a number that is not known until the call."""
+
+    tracer: "Recorder"
+
+    def __getattr__(self, name: str) -> Any:
+        value = example(self.node)
+        if name in _PROPERTIES | _QUESTIONS:
+            return getattr(self.tracer.certain(self), name)
+        if name == "shape":
+            return self.size()
+        if name.startswith("_") or not callable(getattr(type(value), name, None)):
+            raise Refusal(f"reads a tensor's {name}")
+        return super().__getattr__(name)
+
+    def size(self, dim: int | None = None) -> Any:
+        if dim is None:
+            return tuple(self.size(dim) for dim in range(self.ndim))
+        if self.tracer.is_fixed(self.node, dim):
+            return example(self.node).size(dim)
+        return self.tracer.create_proxy("call_method", "size", (self, dim), {})
+
+    def __iter__(self) -> Any:
+        # How many parts there are depends on the sizes, unless the code says: `a, b = ...`.
+        frame = sys._getframe(1)
+        unpacks = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "UNPACK_SEQUENCE"
+        if not (unpacks and isinstance(example(self.node), tuple)):
+            raise Refusal("iterates over a tensor")
+        indices = range(len(example(self.node)))
+        return (self.tracer.call(operator.getitem, self, index) for index in indices)
+
+    def __bool__(self) -> bool:
+        if self.node.target in (operator.eq, operator.ne) and type(example(self.node)) is bool:
+            raise ValueError("it compares a size")  # Another guess may fix that size.
+        raise Refusal("branches on values or sizes")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("node", "tracer"):
+            raise Refusal(f"sets a tensor's {name}")
+        super().__setattr__(name, value)
+
+
+def _augment(function: Callable[..., Any]) -> None:
+    """fx would record `a += b` as `a + b`, and refuse `a[i] = b`."""
+    setattr(Value, f"__{function.__name__}__", lambda a, *rest: a.tracer.call(function, a, *rest))
+
+
+for _name in AUGMENTED:
+    _augment(getattr(operator, _name))
+
+
+class Recorder(GraphAppendingTracer):
+    def __init__(self, like: Tensor, fixed: Collection[int] = ()) -> None:
+        """Inputs are like the fake tensor `like`, of whose sizes those at `fixed` are real."""
+        super().__init__(Graph())
+        self.sandbox = Sandbox(self)
+        self.sources: dict[Node, str] = {}  # Where the value of each placeholder is found.
+        self.attributes: dict[Node, str] = {}  # The names of those that the module holds.
+        self.activations: set[str] = set()  # The children that a gate may take in.
+        self.is_runnable = True  # False if a tensor only passes for an ordinary one.
+        self._like, self._fixed = like, fixed
+
+    def proxy(self, node: Node) -> Value:
+        return Value(node, self)
+
+    def placeholder(self, source: str, value: Any) -> Value:
+        for node, known in self.sources.items():
+            if known == source:
+                return self.proxy(node)
+        with self.graph.inserting_after(next(reversed(self.sources), self.graph._root)):
+            node = self.graph.placeholder(f"operand_{len(self.sources)}")
+        node.meta["example_value"], self.sources[node] = value, source
+        return self.proxy(node)
+
+    def attribute(self, tensor: Tensor, source: str, label: str) -> Value:
+        """A parameter or a buffer. One that is sharded or on the meta device may not stay so."""
+        name, guard = self.sandbox.name, self.sandbox.guard
+        guard(f"type({source}) is {name(type(tensor))}")
+        shape, dtype = tuple(tensor.shape), tensor.dtype
+        place = "t.is_cpu" if tensor.is_cpu else f"t.device == {name(tensor.device)}"
+        guard(f"(t := {source}).dtype is {name(dtype)} and {place} and t.shape == {shape}")
+        self.is_runnable &= is_ordinary(tensor)
+        device = self._like.device if tensor.is_meta else tensor.device
+        value = self.placeholder(source, torch.empty(shape, dtype=dtype, device=device))
+        self.attributes[value.node] = label.removeprefix("self.")
+        return value
+
+    def call_child(
+        self, child: nn.Module, name: str, source: str, /, *args: Any, **kwargs: Any
+    ) -> Value:
+        """Children are called and never read, so that LoRA and quantised layers work."""
+        operands: Any = self.create_arg(((self.placeholder(source, None), *args), kwargs))
+        node = self.graph.call_function(invoke, *operands)
+        input = node.args[1] if len(args) == 1 and not kwargs else None
+        if is_plain(input) and (kind := self._kind(child, source, example(input))):
+            guess = torch.empty_like(example(input))
+            self.activations.add(name)
+            node.meta["reads_as"] = lambda node: Op("activation", (node.args[1], kind), {}, False)
+        else:
+            device = self._like.device.type
+            casts = torch.is_autocast_enabled(device)
+            dtype = torch.get_autocast_dtype(device) if casts else self._like.dtype
+            guess = self._like.new_empty(self._like.shape, dtype=dtype)
+            node.meta["reads_as"] = lambda node: Op("call", node.args[1:], {}, in_place=True)
+        node.meta.update(guessed=True, example_value=guess)
+        return self.proxy(node)
+
+    def _kind(self, child: nn.Module, source: str, like: Tensor) -> str | None:
+        """The activation that a call of the child is, hooks aside, if it is one."""
+        self.sandbox.guard(f"type({source}) is {self.sandbox.name(type(child))}")
+        if child._modules or child._parameters or type(child).__call__ is not nn.Module.__call__:
+            return None
+        inner = Recorder(torch.empty_like(like))
+        try:
+            input = inner.placeholder("input", inner._like)
+            result = inner.sandbox.forward(child, source)(input)
+            inner.graph.output(result.node)
+        except Exception:
+            return None
+        self.sandbox.guards |= inner.sandbox.guards
+        self.sandbox.names |= inner.sandbox.names
+        return activation_kind(inner.graph, input.node)
+
+    def create_node(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+    ) -> Node:
+        node = self.graph.create_node(kind, target, args, kwargs)
+        sources = node.all_input_nodes
+        node.meta["guessed"] = any(source.meta.get("guessed") for source in sources)
+        values, options = map_arg((args, kwargs), example)
+        if target is float:
+            node.meta["example_value"] = 1.0  # It only has to be a number.
+        elif kind == "call_method":
+            node.meta["example_value"] = getattr(values[0], target)(*values[1:], **options)
+        else:
+            node.meta["example_value"] = target(*values, **options)
+        op = read(node)
+        if (
+            op
+            and op.name == "squeeze"
+            and (len(args) + len(kwargs) < 2 or example(node).ndim == values[0].ndim)
+        ):
+            raise Refusal("squeezes a size that may or may not be 1")
+        return node
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if function.__name__ in _QUESTIONS:
+            return getattr(args[0], function.__name__)()
+        values: list[Any] = []
+        map_aggregate((args, kwargs), values.append)
+        if not any(isinstance(value, Value) for value in values):
+            raise Refusal(f"makes a tensor with {function.__name__}")
+        return self.create_proxy("call_function", function, args, kwargs)
+
+    @contextmanager
+    def autocast(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """The graph has no such block, so the plan must do without the nodes that depend on it."""
+        before = set(self.graph.nodes)
+        with torch.autocast(*args, **kwargs):
+            yield
+        for node in set(self.graph.nodes) - before - self.sources.keys():
+            node.meta["sets_autocast"] = True
+
+    def float(self, value: Any) -> Any:
+        return self.call(float, value) if isinstance(value, Value) else float(value)
+
+    def isinstance(self, value: Any, kinds: tuple[type, ...]) -> bool:
+        if not isinstance(value, Value):
+            return isinstance(value, kinds)
+        if any(issubclass(kind, nn.Parameter) for kind in kinds):
+            raise Refusal("branches on types")
+        return issubclass(Tensor, kinds) if self.certain(value) is not None else False
+
+    def certain(self, value: Value) -> Tensor:
+        if value.node.meta.get("guessed"):
+            raise Refusal("inspects what a child returns")
+        if not isinstance(tensor := example(value.node), Tensor):
+            raise Refusal("branches on types")
+        return tensor
+
+    def is_fixed(self, node: Node, dim: int) -> bool:
+        like_input = example(node).shape == self._like.shape and not node.meta.get("guessed")
+        return node in self.attributes or (like_input and dim % self._like.ndim in self._fixed)
+
+
+def invoke(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return child(*args, **kwargs)

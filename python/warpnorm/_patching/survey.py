@@ -1,0 +1,123 @@
+"""Examines a module before any real input is at hand: what would be fused, and what would not."""
+
+import dis
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
+
+from warpnorm._fusing import NOTABLE
+from warpnorm._patching.activating import is_wrapped
+from warpnorm._patching.calls import typical_call
+from warpnorm._patching.plans import Plan, plan_for
+
+_ORDERS = ((0, 1, 2), (0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 2, 3, 4))
+
+
+def is_native(module: nn.Module) -> bool:
+    """Whether the module is one of warpnorm.nn's."""
+    return any(base.__module__.startswith("warpnorm.nn") for base in type(module).__mro__)
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why the module's forward cannot be replaced, whatever it computes."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "is scripted"
+    if is_wrapped(module):
+        return "has a forward that is already wrapped"
+    if not isinstance(type(module).forward, FunctionType):
+        return "is called in its own way"
+    if parametrize.is_parametrized(module):
+        return "is parametrized"
+    if isinstance(module, LazyModuleMixin):
+        return "is lazy and has not run yet"
+    return None
+
+
+def typical_plan(module: nn.Module, model: nn.Module) -> Plan:
+    """The first plan that fuses something for a usual input, or else the one that got furthest."""
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    plans = []
+    for order in _ORDERS:
+        plan = plan_for(module, typical_call(order, max(count, 1), module, model), always=True)
+        assert plan is not None
+        if plan.fused:
+            return plan
+        plans.append(plan)
+    return min(
+        plans, key=lambda plan: (plan.refusal is not None, "cannot be traced" in str(plan.refusal))
+    )
+
+
+# ---- Code that cannot be traced can still be read. That decides what is reported. ----
+
+
+def notable_ops(module: nn.Module) -> list[str]:
+    """torch's norms and activations that the module's own code may call."""
+    names = set().union(*_mentions(module)) - module._modules.keys()
+    held = (getattr(value, "__name__", "") for value in vars(module).values() if callable(value))
+    return sorted(NOTABLE.keys() & {name.rstrip("_") for name in (*names, *held)})
+
+
+def gates(module: nn.Module) -> list[str]:
+    """The activations among its children that it calls in a function that also multiplies."""
+    return [
+        name
+        for name, child in module._modules.items()
+        if any({name, "*"} <= names for names in _mentions(module))
+        and child is not None
+        and not (child._modules or child._parameters)
+        and {"relu", "gelu", "silu", "erf", "tanh", "sigmoid"}.intersection(notable_ops(child))
+    ]
+
+
+def is_never_called(model: nn.Module, path: str) -> bool:
+    *parents, name = path.split(".")
+    owners = [model.get_submodule(".".join(parents[:n])) for n in range(len(parents) + 1)]
+    if type(owners[-1]).forward is nn.Module.forward or isinstance(owners[-1], nn.Sequential):
+        return False
+    if {"getattr", "children", "named_children", "_modules"} & set().union(*_mentions(owners[-1])):
+        return False
+    return not any(name in names for owner in owners for names in _mentions(owner, True))
+
+
+def _mentions(module: Any, every_method: bool = False) -> list[set[str]]:
+    return _read_class(module.__class__, every_method)
+
+
+@cache
+def _read_class(cls: type, every_method: bool) -> list[set[str]]:
+    """For each function that forward may reach: the names it loads, and "*" if it multiplies."""
+    bases = [base for base in cls.__mro__ if base not in nn.Module.__mro__]
+    members = [item for base in bases for item in vars(base).items() if item[0] != "__init__"]
+    waiting = [member for name, member in members if every_method or name == "forward"]
+    functions: dict[FunctionType, set[str]] = {}
+    while waiting:
+        function = waiting.pop()
+        if not isinstance(function, FunctionType) or function in functions:
+            continue
+        # Of another module's decorator, only what it wraps is of interest.
+        is_own = any(function.__globals__.get("__name__") == base.__module__ for base in bases)
+        names = functions[function] = set(_names(function.__code__)) if is_own else set()
+        waiting += (member for name, member in members if name in names)
+        waiting += map(function.__globals__.get, names)
+        with suppress(ValueError):  # An empty cell.
+            waiting += (cell.cell_contents for cell in function.__closure__ or ())
+    return list(functions.values())
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for instruction in dis.get_instructions(code):
+        if instruction.argrepr in ("*", "*=") or instruction.opname.endswith("_MULTIPLY"):
+            yield "*"
+        elif isinstance(instruction.argval, CodeType):
+            yield from _names(instruction.argval)

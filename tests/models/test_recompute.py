@@ -1,0 +1,365 @@
+"""`recompute` keeps less for backward, and changes no bit of any gradient."""
+
+import contextlib
+import copy
+import gc
+
+import pytest
+import torch
+from model_support import KernelCount, bytes_kept, memory_of, randomised
+from test_backend import DECODER, Apply, transformer
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import warpnorm
+from op_table import DTYPES, OP, OPS, RUNNING, channels_last
+
+TOKENS = torch.arange(128).view(2, 64) % 32
+CHANGED = "modified by an inplace operation"
+
+
+def same_bits(got, expected):
+    assert len(got) == len(expected) > 0
+    for have, want in zip(got, expected, strict=True):
+        assert torch.equal(have, want)
+
+
+def both_ways(function):
+    """What the function returns within `recompute`, which must be what it returns without."""
+    results = []
+    for context in (contextlib.nullcontext, warpnorm.recompute):
+        torch.manual_seed(0)
+        results.append(function(context))
+    same_bits(*results)
+    return results[1]
+
+
+def kernels_in_backward(loss):
+    with KernelCount() as kernels:
+        loss.backward()
+    return {name: n for name, n in kernels.counts.items() if name.startswith("warpnorm::")}
+
+
+def reads_its_output(call):
+    """The gradient of `probe` is the op's output, as backward sees it."""
+
+    def run(context):
+        own = call.map(torch.clone).with_leaves()
+        with context():
+            output = own()[0]
+            probe = torch.ones_like(output, requires_grad=True)
+            loss = (output * probe).sum()
+        grads = torch.autograd.grad(loss, [probe, *own.differentiable.values()])
+        return [*grads, *(own[name] for name in RUNNING if name in own.tensors)]
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", OPS, ids=str)
+def test_each_op_gives_the_same_bits_and_updates_its_statistics_once(op, dtype, backend):
+    call = op.call(dtype=dtype, device=backend.device)
+    both_ways(reads_its_output(call))
+    both_ways(reads_its_output(call.map(channels_last, ["input", "residual"])))
+
+
+@pytest.mark.parametrize("name", ["input", "residual"])
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "op", [OP["add_layer_norm"], OP["add_rms_norm"].using(round_before_scale=True)], ids=str
+)
+def test_a_sum_of_mixed_types_gives_the_same_bits(op, name, out_dtype, backend):
+    call = op.call((9, 2056), device=backend.device, **{name: torch.bfloat16})
+    both_ways(reads_its_output(call.replace(out_dtype=out_dtype)))
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.family != "weight"], ids=str)
+def test_each_ops_output_is_not_kept(op):
+    call = op.call((8, 16, 256)).with_leaves()
+    probe = torch.ones(256, requires_grad=True)
+
+    def forward():
+        return (call()[0] * probe).sum()
+
+    saving = bytes_kept(forward) - bytes_kept(warpnorm.recompute()(forward))
+    assert saving > 0.95 * call()[0].nbytes
+
+
+def llama(**config):
+    return randomised(transformer("LlamaModel", **DECODER | config))
+
+
+def lora():
+    import peft
+
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(llama().bfloat16(), config)
+
+
+def checkpointed(reentrant):
+    model = llama()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def loss_of(model):
+    torch.manual_seed(0)
+    return model(TOKENS)[0].float().sin().sum()
+
+
+def gradients(model):
+    return [p.grad for p in model.parameters() if p.grad is not None]
+
+
+def pair(model, how):
+    """The model fused without and with the flag."""
+    twins = [copy.deepcopy(model) for _ in range(2)]
+    torch.compiler.reset()
+    for index, flag in enumerate((False, True)):
+        if how == "patch":
+            warpnorm.patch(twins[index], recompute=flag)
+        else:
+            twins[index].compile(backend="warpnorm", options={"recompute": flag})
+    return twins
+
+
+# A model, what its forward runs under, and whether less is kept there.
+SETTINGS = {
+    "plain": (llama, contextlib.nullcontext, True),
+    "autocast": (llama, lambda: torch.autocast("cpu"), True),
+    "LoRA": (lora, contextlib.nullcontext, True),
+    "post-norm": (
+        lambda: transformer("BertModel", **DECODER, attention_probs_dropout_prob=0),
+        contextlib.nullcontext,
+        True,
+    ),
+    "save_on_cpu": (llama, torch.autograd.graph.save_on_cpu, True),
+    "checkpointing": (lambda: checkpointed(False), contextlib.nullcontext, False),
+    "reentrant checkpointing": (lambda: checkpointed(True), contextlib.nullcontext, False),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("setting", "how"),
+    [(name, "patch") for name in SETTINGS] + [("autocast", "backend"), ("post-norm", "backend")],
+)
+def test_models_keep_less_and_get_the_same_gradients(setting, how):
+    make, context, saves = SETTINGS[setting]
+    twins, kept = pair(make(), how), []
+    for model in twins:
+
+        def forward(model=model):
+            with context():
+                return loss_of(model)
+
+        forward().backward()
+        kept.append(bytes_kept(forward))
+    same_bits(*map(gradients, twins))
+    assert kept[1] < (0.9 if saves else 1.01) * kept[0]
+
+
+def residual_block(x, first, norm, second, last):
+    hidden = last(second(F.relu(norm(first(x)), inplace=True)))
+    hidden += x
+    return F.relu(hidden, inplace=True)
+
+
+def test_a_resnet_keeps_only_what_its_convolutions_return():
+    def block():
+        convs = [nn.Conv2d(8, 8, 1, bias=False) for _ in range(2)]
+        return Apply(residual_block, convs[0], nn.BatchNorm2d(8), convs[1], nn.BatchNorm2d(8))
+
+    stack = nn.Sequential(*(block() for _ in range(3)))
+    twins = pair(Apply(lambda x, stack: stack(x), stack), "backend")
+    x = torch.randn(4, 8, 32, 32)
+    for model in twins:
+        model(x).square().sum().backward()
+    same_bits(*([*gradients(model), *model.buffers()] for model in twins))
+    assert [round(bytes_kept(lambda m=m: m(x).sum()) / x.nbytes) for m in twins] == [12, 6]
+
+
+def test_the_peak_of_a_step_falls():
+    twins = pair(llama(num_hidden_layers=4, intermediate_size=64), "patch")
+    peaks = [memory_of(lambda model=model: loss_of(model).backward())[1] for model in twins]
+    assert peaks[1] < 0.85 * peaks[0]
+
+
+def small_block():
+    return nn.Sequential(
+        nn.Linear(8, 8), warpnorm.nn.LayerNorm(8), warpnorm.nn.SwiGLU(8), nn.Dropout()
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_within_a_checkpoint_can_be_run_backward_twice(reentrant):
+    def run(context):
+        block, x = small_block(), torch.randn(4, 8, requires_grad=True)
+
+        def inner(x):
+            with context():
+                return block(x)
+
+        loss = checkpoint(inner, x, use_reentrant=reentrant).square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return [x.grad, *gradients(block)]
+
+    both_ways(run)
+
+
+def test_second_derivatives_are_the_same():
+    def run(context):
+        block, x = small_block(), torch.randn(4, 8, requires_grad=True)
+        with context():
+            loss = block(x).square().sum()
+        first = torch.autograd.grad(loss, [x, *block.parameters()], create_graph=True)
+        sum(grad.square().sum() for grad in first).backward()
+        return [x.grad, *gradients(block)]
+
+    both_ways(run)
+
+
+def test_offloading_that_changes_the_strides_changes_no_gradient():
+    def run(context):
+        probe = torch.ones(2, 4, 5, 5, requires_grad=True)
+        x = channels_last(torch.randn(2, 4, 5, 5)).requires_grad_()
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t)
+        with hooks, context():
+            output = warpnorm.group_norm(x, 2, activation="silu")
+            loss = (output * probe).sum()
+        return torch.autograd.grad(loss, [x, probe])
+
+    both_ways(run)
+
+
+def test_an_output_with_three_readers_is_made_once():
+    x, readers = torch.randn(2, 3, 8, requires_grad=True), [nn.Linear(8, 8) for _ in range(3)]
+    with warpnorm.recompute():
+        normed = warpnorm.rms_norm(x, [8])
+        loss = sum(reader(normed).sum() for reader in readers)
+    assert kernels_in_backward(loss) == {
+        "warpnorm::_row_norm": 1,
+        "warpnorm::_row_norm_backward": 1,
+    }
+
+
+class WritesUnseen(torch.autograd.Function):
+    """As a Triton kernel may: in place, and without a new version."""
+
+    @staticmethod
+    def forward(ctx, x):
+        x.data.mul_(2)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def quietly(y):
+    with torch.no_grad():
+        y.mul_(2)
+    return y
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "change", [lambda y: y.mul_(2), lambda y: y[0].zero_()._base, quietly, WritesUnseen.apply]
+)
+def test_an_output_that_was_changed_is_kept(change, autocast):
+    def run(context):
+        linear, x = nn.Linear(8, 8), torch.randn(3, 8, requires_grad=True)
+        with context(), torch.autocast("cpu", enabled=autocast):
+            loss = linear(change(warpnorm.layer_norm(x, [8]))).sum()
+        return torch.autograd.grad(loss, [x, linear.weight])
+
+    both_ways(run)
+
+
+@pytest.mark.parametrize("offload", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+@pytest.mark.parametrize("victim", ["input", "output", "weight", "matrix"])
+def test_a_change_before_backward_raises_torchs_error(victim, offload):
+    norm, linear = warpnorm.nn.LayerNorm(8), nn.Linear(8, 8)
+    with offload(), warpnorm.recompute():
+        input = torch.randn(3, 8, requires_grad=True) * 2
+        loss = linear(output := norm(input)).sum()
+    tensors = {"input": input, "output": output, "weight": norm.weight, "matrix": linear.weight}
+    with torch.no_grad():
+        tensors[victim].add_(1)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        loss.backward()
+
+
+def test_running_statistics_that_move_before_backward_change_nothing():
+    def run(context):
+        norm, linear = warpnorm.nn.BatchNorm1d(8), nn.Linear(8, 8)
+        with context():
+            loss = linear(norm.eval()(torch.randn(3, 8))).sum()
+        norm.train()(torch.randn(3, 8) + 5)
+        return torch.autograd.grad(loss, [linear.weight])
+
+    both_ways(run)
+
+
+@pytest.mark.parametrize("ending", ["backward", "dropped", "retained"])
+def test_nothing_stays_alive(ending):
+    block, x = small_block(), torch.randn(4096, 8)
+
+    def step():
+        with warpnorm.recompute():
+            loss = block(x).sum()
+            if ending != "dropped":
+                torch.autograd.grad(
+                    loss, list(block.parameters()), retain_graph=ending == "retained"
+                )
+                return loss
+
+    gc.disable()
+    try:
+        graph = bytes_kept(warpnorm.recompute()(lambda: block(x).sum()))
+        assert bytes_kept(step) == {"backward": 4, "dropped": 0, "retained": graph}[ending]
+    finally:
+        gc.enable()
+
+
+def test_the_flag_is_copied_and_undone():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
+    warpnorm.patch(model, recompute=True)
+    twin, x = copy.deepcopy(model), torch.randn(3, 8)
+    warpnorm.unpatch(model)
+    assert kernels_in_backward(twin(x).sum())["warpnorm::_row_norm"] == 1
+    assert kernels_in_backward(model(x).sum()) == {}
+
+
+def test_accelerates_mixed_precision_keeps_the_flag():
+    import accelerate
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
+    warpnorm.patch(model, recompute=True)
+    prepared = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    assert kernels_in_backward(prepared(torch.randn(3, 8)).sum())["warpnorm::_row_norm"] == 1
+
+
+def test_a_model_that_is_never_called_is_refused_and_left_unpatched():
+    parts = nn.ModuleList([nn.LayerNorm(8)])
+    with pytest.raises(ValueError, match="ModuleList has no forward"):
+        warpnorm.patch(parts, recompute=True)
+    assert "forward" not in vars(parts[0])
+
+
+def test_the_meta_device_runs_as_without_it():
+    x = torch.empty(3, 8, device="meta", requires_grad=True)
+    with warpnorm.recompute():
+        warpnorm.layer_norm(x, [8]).sin().sum().backward()
+    assert x.grad.shape == x.shape
+
+
+def test_transforms_run_as_without_it():
+    x = torch.randn(3, 8)
+
+    def loss(x):
+        return warpnorm.layer_norm(x, [8]).sin().sum()
+
+    assert torch.equal(torch.func.grad(warpnorm.recompute()(loss))(x), torch.func.grad(loss)(x))
