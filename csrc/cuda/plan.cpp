@@ -136,7 +136,8 @@ void plan_interleaved(ChannelPlan& plan, const ChannelNorm& args, int resident_t
   const int pack_bytes = plan.packing.size * size_of(args.types.narrowest);
   int columns = kMaxColumns;
   while (columns * pack_bytes > kMinTileBytes &&
-         args.samples * most_slices * ceil_div(packs, columns) < 2 * device.multiprocessors) {
+         args.samples * most_slices * ceil_div(packs, columns) <
+             int64_t{2} * device.multiprocessors) {
     columns /= 2;
   }
   plan.tiles = ceil_div(packs, columns);
@@ -144,11 +145,11 @@ void plan_interleaved(ChannelPlan& plan, const ChannelNorm& args, int resident_t
   plan.lanes = std::min<int64_t>(kBlockThreads / plan.columns, args.positions);
   plan.step_stride = plan.lanes * args.channels;
 
-  const int64_t most = ceil_div(plan.length, plan.lanes * device.tuning.interleaved_steps);
+  const int64_t most = ceil_div(plan.length, int64_t{plan.lanes} * device.tuning.interleaved_steps);
   cut_slices(plan, args.samples * plan.tiles, plan.lanes, std::min(most, most_slices),
              int64_t{resident_threads} / kBlockThreads * device.multiprocessors);
 
-  const int threads = whole_warps(plan.columns * plan.lanes);
+  const int threads = whole_warps(int64_t{plan.columns} * plan.lanes);
   const unsigned mergers = std::clamp(threads / (plan.columns * plan.packing.size), 1, kWarp);
   plan.log2_mergers = std::bit_width(mergers) - 1;
   plan.launch = {args.samples * plan.slices * plan.tiles, threads, 1,
@@ -168,7 +169,8 @@ void plan_planar(ChannelPlan& plan, const ChannelNorm& args, int resident_thread
       team_of(std::clamp<int64_t>(ceil_div(plan.length, kTilePacks), 1, kPlanarThreads));
   plan.step_runs = team / plan.run_packs;
   plan.step_packs = team % plan.run_packs;
-  cut_slices(plan, plan.series, team, ceil_div(plan.length, team * device.tuning.planar_steps),
+  cut_slices(plan, plan.series, team,
+             ceil_div(plan.length, int64_t{team} * device.tuning.planar_steps),
              int64_t{resident_threads} / team * device.multiprocessors);
   plan.launch = launch_teams(plan.series * plan.slices, team, device.tuning.row_block);
   plan.fused = plan.slices == 1 && plan.series == plan.groups && args.reduction != Reduction::Given;
@@ -224,7 +226,7 @@ TilePlan plan_row_backward(const RowBackward& args, const Device& device) {
   int packs =
       std::min(row_backward_packs(packing.size), device.tuning.backward_elements / packing.size);
   // Fewer packs leave registers to read the next row ahead, but not at the price of a second pass.
-  if (packing.size > 1 && args.width <= kTilePacks * packing.size * kBackwardThreads) {
+  if (packing.size > 1 && args.width <= int64_t{kTilePacks} * packing.size * kBackwardThreads) {
     packs = std::min(packs, kTilePacks);
   }
   // Room for the scale and for each gradient, wanted or not, which must not change a row's bits.
