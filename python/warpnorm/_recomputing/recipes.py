@@ -53,7 +53,7 @@ class Recipe:
 
 
 class Recipes:
-    """Those of one scope. Each is noted on its output's node, and owned by what the op saved."""
+    """Each is noted on its output's node, and owned by what the op saved."""
 
     def __init__(self) -> None:
         self._key = object()

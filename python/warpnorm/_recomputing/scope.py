@@ -13,6 +13,9 @@ from warpnorm._recomputing.saved import Hooks, Saved, innermost_hooks, is_ordina
 Replay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]] | None]
 
 
+_COMMON_RECIPES = Recipes()
+
+
 class Slot:
     """What autograd holds for one saved tensor."""
 
@@ -33,7 +36,9 @@ class Small:
 class Scope:
     def __init__(self, outer: Hooks | None) -> None:
         self._outer = outer  # They get all that is kept.
-        self._recipes = Recipes()
+        # Scopes share their recipes, since DDP cuts a compiled graph before each large layer. But
+        # checkpointing reruns a scope alone, and must then be given the same tensors.
+        self._recipes = _COMMON_RECIPES if outer is None else Recipes()
         self._held_back: list[tuple[Slot, Tensor]] | None = None
 
     @staticmethod
