@@ -163,6 +163,17 @@ def test_a_deleted_model_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy])
+def test_a_loaded_model_stays_fused_when_its_mode_changes(duplicate, tmp_path):
+    llama().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    warpnorm.patch(model)
+    model = duplicate(model)
+    assert [fused_calls(model.train(mode), TOKENS) for mode in (True, False)] == [7, 7]
+    warpnorm.unpatch(model)
+    assert fused_calls(model.train(), TOKENS) == 0
+
+
 def test_nothing_that_was_looked_at_is_kept_alive():
     class Dense(nn.ModuleDict):
         def forward(self, x):

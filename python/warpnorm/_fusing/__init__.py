@@ -37,6 +37,8 @@ NOTABLE = {
     **dict.fromkeys(("elu", "celu", "selu", "prelu", "rrelu", "leaky_relu", "relu6"), _NO_KERNEL),
     **dict.fromkeys(("mish", "softplus", "hardswish", "hardsigmoid", "hardtanh"), _NO_KERNEL),
 }
+# A root may be anything, and a module's activation is fused by itself if its product is not.
+_NOTABLE_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
 
 
 class Outcome(NamedTuple):
@@ -94,9 +96,9 @@ def fuse(
             restore_layout(node)
     remaining = ((node, op.name) for node in graph.nodes if (op := read(node)))
     left = [(name, reasons.get(node, NOTABLE[name])) for node, name in remaining if name in NOTABLE]
-    for node in graph.nodes:  # An activation that the graph only calls, and whose product remains.
-        if (op := read(node)) and op.name == "activation" and node in reasons:
-            left.append(("its gate", reasons[node]))
+    for node, reason in reasons.items():
+        if not node._erased and (op := read(node)) and op.name in _NOTABLE_IF_DECLINED:
+            left.append((_NOTABLE_IF_DECLINED[op.name], reason))
     return Outcome(fused, left)
 
 

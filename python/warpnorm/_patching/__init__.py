@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from warpnorm._patching.activating import is_wrapped
-from warpnorm._patching.forward import Patch, install, patch_of, uninstall
+from warpnorm._patching.forward import Patch, has_own_train, install, patch_of, uninstall
 from warpnorm._patching.report import PatchReport, examine
 
 _Exclusion = str | type[nn.Module] | nn.Module
@@ -42,7 +42,8 @@ def patch(
     """
     _check_model(model)
     excluded = _excluded(model, exclude)
-    if recompute and not patch_of(model):
+    own = patch_of(model)
+    if recompute and not (own and (own.fuses or own.recomputes)):
         if is_wrapped(model):
             raise ValueError(
                 "recompute=True needs the model's own forward, but it is already wrapped: patch "
@@ -55,10 +56,16 @@ def patch(
             )
     report = examine(model, excluded, dry_run)
     if not dry_run:
-        for name in report.fused:
-            _patch_for(model.get_submodule(name)).fuses = True
+        fused = [model.get_submodule(name) for name in report.fused]
+        for module in fused:
+            _patch_for(module).fuses = True
         if recompute:
             _patch_for(model).recomputes = True
+        for module in model.modules():
+            if patch_of(module) or (
+                fused and has_own_train(module) and "train" not in vars(module)
+            ):
+                _patch_for(module).put_in_place()
     return report
 
 
@@ -77,11 +84,7 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _patch_for(module: nn.Module) -> Patch:
-    if patch_of(module) is None:
-        install(module, fuses=False)
-    elif not is_wrapped(module):  # A wrapper that has left may have put the class's forward back.
-        module.forward = module._warpnorm.forward  # type: ignore[union-attr]
-    return module._warpnorm  # type: ignore[return-value]
+    return patch_of(module) or install(module, fuses=False)._warpnorm
 
 
 def _check_model(model: object) -> None:

@@ -49,21 +49,41 @@ class Patch:
                 return result
         return _stock(module, args, kwargs)
 
+    def put_in_place(self) -> None:
+        if (self.fuses or self.recomputes) and not is_wrapped(self.module()):
+            vars(self.module())["forward"] = self.forward
+
+    def train_module(self, *args: Any, **kwargs: Any) -> Any:
+        """A model's own `train` may reset its layers' forwards, as transformers' does."""
+        result = type(self.module()).train(self.module(), *args, **kwargs)
+        for patch in filter(None, map(patch_of, self.module().modules())):
+            patch.put_in_place()
+        return result
+
+    def added(self) -> list[str]:
+        """The names of the module's attributes that are this patch's."""
+        own = vars(self.module()).items()
+        methods = (
+            name for name, value in own if type(value) is MethodType and value.__self__ is self
+        )
+        return ["_warpnorm", "forward", *methods]
+
     # Copies and replicas take over `__dict__`, and would compute with the original's weights.
 
     def reduce_module(self, protocol: int) -> Any:
         module = self.module()
         make, args, state, *rest = module.__class__.__reduce_ex__(module, max(protocol, 2))
         if make is copyreg.__newobj__ and type(state) is dict and not is_wrapped(module):  # type: ignore[attr-defined]
-            state = {name: value for name, value in state.items() if name not in _ADDED}
+            state = {name: value for name, value in state.items() if name not in self.added()}
             make, args = new_patched, (*args, self.fuses, self.recomputes)
         return make, args, state, *rest
 
     def replicate_module(self) -> nn.Module:
         replica = type(self.module())._replicate_for_data_parallel(self.module())
-        return (
-            replica if is_wrapped(self.module()) else install(replica, self.fuses, self.recomputes)
-        )
+        if is_wrapped(self.module()):
+            return replica
+        vars(replica).pop("forward", None)
+        return install(replica, self.fuses, self.recomputes)
 
 
 @cache
@@ -94,17 +114,24 @@ def _stock(module: nn.Module, args: Any, kwargs: Any) -> Any:
 # ---- Installing ----
 
 
-_ADDED = ("_warpnorm", "forward", "__reduce_ex__", "_replicate_for_data_parallel")
-
-
 def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get("_warpnorm")
 
 
+def has_own_train(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
 def install(module: Any, fuses: bool = True, recomputes: bool = False) -> Any:
     patch = Patch(module, fuses, recomputes)
-    added = (patch, patch.forward, patch.reduce_module, patch.replicate_module)
-    vars(module).update(zip(_ADDED, added, strict=True))
+    vars(module).update(
+        _warpnorm=patch,
+        __reduce_ex__=patch.reduce_module,
+        _replicate_for_data_parallel=patch.replicate_module,
+    )
+    if has_own_train(module):
+        vars(module)["train"] = patch.train_module
+    patch.put_in_place()
     return module
 
 
@@ -112,7 +139,7 @@ def uninstall(module: nn.Module) -> None:
     if patch := patch_of(module):
         patch.fuses, patch.recomputes, patch.run = False, False, _unplanned
         if not is_wrapped(module):  # A wrapper still calls it.
-            for name in _ADDED:
+            for name in patch.added():
                 vars(module).pop(name, None)
 
 
