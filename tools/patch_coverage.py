@@ -25,6 +25,7 @@ import warpnorm
 
 TARGET = 0.8
 WIDTH = 96
+NEVER_RAN = "could not be checked: the original takes none of the inputs"
 
 # Gated, adaptive and grouped forms count too. Whole layers that merely contain a norm do not.
 NORM_CLASS = re.compile(
@@ -104,6 +105,11 @@ def outcome(module: nn.Module, input: Tensor, autocast: bool) -> list[Tensor | N
     return [output, *torch.autograd.grad(output, wrt, cotangent.to(output), allow_unused=True)]
 
 
+def distance(got: Tensor, expected: Any) -> Tensor:
+    scale = expected.double().abs().amax(-1, keepdim=True).clamp(min=1e-3)
+    return ((got.double() - expected.double()).abs() / scale).max()
+
+
 def disagreement(original: nn.Module, patched: nn.Module) -> str | None:
     """How the two differ, if they do."""
     compared = 0
@@ -129,11 +135,15 @@ def disagreement(original: nn.Module, patched: nn.Module) -> str | None:
                     return f"strides differ on {case}"
                 # Half-precision gradients of the originals are too noisy to compare values.
                 if index == 0 or exact:
-                    scale = want.double().abs().amax(-1, keepdim=True).clamp(min=1e-3)
-                    error = ((have.double() - want.double()).abs() / scale).max()
+                    error = distance(have, want)
+                    if not exact and not error <= 2**-6:
+                        # Some originals overflow or round badly in a half type. Float64 decides.
+                        judged = outcome(pair[0].double(), input.to(input_dtype).double(), False)
+                        pair[0].to(parameter_dtype)
+                        error = distance(have, judged[0]) if judged else error
                     if not error <= (1e-5 if exact else 2**-6):
                         return f"result {index} is off by {error:.1e} on {case}"
-    return None if compared else "ran on none of the inputs"
+    return None if compared else NEVER_RAN
 
 
 class OpNamespaces(TorchDispatchMode):
@@ -164,7 +174,7 @@ def examine(module_name: str, class_name: str) -> tuple[str, str]:
     if "_norm" not in report.fused.get("", "").replace("frozen batch_norm", ""):
         return "skipped", report.skipped.get("", "is not a norm itself")
     if fault := disagreement(original, patched):
-        return "wrong", fault
+        return "skipped" if fault == NEVER_RAN else "wrong", fault
     if not runs_fused_op(patched):
         return "wrong", "is reported as fused, but runs no fused op"
     return "fused", report.fused[""]

@@ -57,9 +57,10 @@ def test_outputs_and_gradients_stay(name, device):
     stock = getattr(transformers, f"AutoModelFor{loader}").from_pretrained(
         name, dtype=torch.float32
     )
-    stock.to(device)
+    # In float32, rounding puts a few of ResNet's millions of ReLUs on the other side of zero.
+    stock.to(device, torch.float64 if "resnet" in name else None)
     if name in IMAGE_MODELS:
-        input = torch.randn(1, 3, 224, 224, device=device)
+        input = torch.randn(1, 3, 224, 224).to(device, stock.dtype)
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         input = tokenizer(MODELS[name][1], return_tensors="pt").input_ids.to(device)
