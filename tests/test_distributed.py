@@ -1,6 +1,7 @@
 """DDP, FSDP2 and DTensor, with two gloo processes on loopback."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -25,12 +26,21 @@ def test_on_two_processes(failures_by_rank, name):
             pytest.fail(f"on rank {rank}:\n{failures[name]}", pytrace=False)
 
 
-def test_dtensor_support_loads_when_dtensor_does_and_no_sooner():
+def test_dtensor_support_needs_no_import_hook_and_loads_with_the_first_dtensor():
     program = """
-import importlib.util, sys, warpnorm
-assert importlib.util.find_spec("torch.distributed.tensor")
-assert not {"torch.distributed.tensor", "warpnorm._dtensor"} & set(sys.modules)
-import torch.distributed.fsdp, torch.distributed.tensor
-assert "warpnorm._dtensor" in sys.modules
+import sys, torch
+finders = list(sys.meta_path)
+import warpnorm
+assert sys.meta_path == finders
+assert not {"torch.distributed.tensor", "torch._dynamo"} & set(sys.modules)
+from torch.distributed import HashStore, init_process_group
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+x = torch.randn(4, 8)
+sharded = DTensor.from_local(x, init_device_mesh("cpu", (1,)), [Shard(0)])
+with torch.inference_mode():
+    result = torch.ops.warpnorm.rms_norm(sharded, [8])
+assert result.placements == (Shard(0),) and result.to_local().equal(warpnorm.rms_norm(x, [8]))
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-c", program], check=True, env=environment)

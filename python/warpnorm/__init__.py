@@ -1,7 +1,6 @@
 """Fast, accurate normalisation layers and activations for PyTorch, on CUDA and CPU."""
 
-from warpnorm import nn
-from warpnorm._after_import import import_after as _import_after
+from warpnorm import _dtensor_loader, nn
 from warpnorm._folding import fold_norm
 from warpnorm._patching import patch, unpatch
 from warpnorm._paths import cmake_prefix_path, get_include, get_library_dir
@@ -25,7 +24,7 @@ from warpnorm.functional import (
     weight_norm,
 )
 
-_import_after("warpnorm._dtensor", theirs="torch.distributed.tensor")
+_dtensor_loader.load_on_first_use()
 
 __version__ = "0.1.0"
 

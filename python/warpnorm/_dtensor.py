@@ -1,4 +1,4 @@
-"""Runs the fused ops on DTensors. Importing this module registers them.
+"""Runs the fused ops on DTensors. `_dtensor_loader` imports this module, which registers them.
 
 Each op has free dimensions, along which its work divides into independent parts. A shard along one
 of those is computed where it lies, and any other placement is replicated first.
@@ -12,6 +12,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from warpnorm._torch_internals import never_compiled, parameters_of
 
 Arguments = dict[str, Any]
 
@@ -85,9 +87,9 @@ def as_tuple(results: Any) -> tuple[Tensor | None, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-@torch._disable_dynamo
+@never_compiled
 def dispatch(rule: Rule, cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    call = dict(zip((argument.name for argument in op._schema.arguments), args, strict=True))
+    call = dict(zip((argument.name for argument in parameters_of(op)), args, strict=True))
     operands = distributed_operands(call)
     # This checks the call alike on every rank, and gives the results' global shapes.
     wholes = as_tuple(op(**call | {name: on_meta(tensor) for name, tensor in operands.items()}))

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from warpnorm._patching.calls import is_ordinary
 from warpnorm._patching.survey import is_native, obstacle, typical_plan
+from warpnorm._tensors import is_ordinary
+from warpnorm._torch_internals import forward_hooks
 
 _CONV1D_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
 
@@ -63,7 +64,7 @@ def _title(module: nn.Module) -> str:
 
 def _check_unwrapped(module: nn.Module) -> None:
     reason = obstacle(module)
-    if module._forward_hooks or module._forward_pre_hooks:
+    if forward_hooks(module):
         reason = "has forward hooks, which may change what it computes"
     if reason:
         raise ValueError(f"cannot fold {_title(module)}: it {reason}")

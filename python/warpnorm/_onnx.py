@@ -12,17 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from warpnorm._stock_activations import STOCK_ACTIVATIONS
+from warpnorm._torch_internals import override_when
+
 _HALVES = (torch.bfloat16, torch.float16)
 
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "silu": F.silu,
-}
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
@@ -31,20 +25,8 @@ def exporting() -> bool:
 
 
 def translate_when_exporting(op: Any) -> None:
-    """Gives the `torch.export`-based exporter this module's function of the op's name.
-
-    That exporter expands a composite op through torch's Python dispatcher, which eager calls never
-    reach. A global decomposition would not do: fake tensors and Inductor read that table too.
-    """
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    translation = globals()[op._opname]
-
-    @op.py_impl(composite)
-    def expand(*args: Any, **kwargs: Any) -> Any:
-        if not exporting():
-            return op._op_dk(composite, *args, **kwargs)
-        rest = op._schema.arguments[len(args) :]
-        return translation(*args, *(kwargs.get(each.name, each.default_value) for each in rest))
+    """Gives the `torch.export`-based exporter this module's function of the op's name."""
+    override_when(exporting, op, globals()[op.overloadpacket.__name__])
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -115,7 +97,7 @@ def group_norm(
     activation: str | None,
 ) -> Tensor:
     output = F.group_norm(_wide(input), num_groups, _wide(weight), _wide(bias), eps)
-    return _cast(_ACTIVATIONS[activation](output), input.dtype)
+    return _cast(STOCK_ACTIVATIONS[activation](output), input.dtype)
 
 
 def batch_norm(
@@ -136,7 +118,7 @@ def batch_norm(
         output = pooled.squeeze(0).transpose(0, 1).contiguous()
     else:
         output = F.batch_norm(x, mean, variance, weight, bias, False, momentum, eps)
-    return _cast(_ACTIVATIONS[activation](output), input.dtype)
+    return _cast(STOCK_ACTIVATIONS[activation](output), input.dtype)
 
 
 def instance_norm(
@@ -153,7 +135,7 @@ def instance_norm(
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, False, 0, eps, activation)
     output = F.instance_norm(_wide(input), weight=_wide(weight), bias=_wide(bias), eps=eps)
-    return _cast(_ACTIVATIONS[activation](output), input.dtype)
+    return _cast(STOCK_ACTIVATIONS[activation](output), input.dtype)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None) -> Tensor:
@@ -166,13 +148,13 @@ def weight_norm(v: Tensor, g: Tensor, dim: int | None) -> Tensor:
 
 def activation(input: Tensor, kind: str, bias: Tensor | None) -> Tensor:
     x = _wide(input) if bias is None else _wide(input) + _wide(bias)
-    return _cast(_ACTIVATIONS[kind](x), input.dtype)
+    return _cast(STOCK_ACTIVATIONS[kind](x), input.dtype)
 
 
 def gated_activation(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
     if up is None:
         gate, up = gate.chunk(2, -1)
-    output = _ACTIVATIONS[kind](_wide(gate)) * _wide(up)
+    output = STOCK_ACTIVATIONS[kind](_wide(gate)) * _wide(up)
     return _cast(output, torch.promote_types(gate.dtype, up.dtype))
 
 

@@ -15,6 +15,7 @@ from torch.overrides import has_torch_function
 from warpnorm import _onnx
 from warpnorm._native import bindings
 from warpnorm._recomputing import open_scopes, recording
+from warpnorm._torch_internals import parameters_of
 
 __all__ = [
     "activation",
@@ -37,8 +38,8 @@ __all__ = [
 
 def _by_position(op: Any) -> Callable[..., Any]:
     """Lets a torch op take all its arguments by position, as the bindings do: keywords are slow."""
-    keywords = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
-    split = len(op._schema.arguments) - len(keywords)
+    keywords = [argument.name for argument in parameters_of(op) if argument.kwarg_only]
+    split = len(parameters_of(op)) - len(keywords)
     return lambda *args: op(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
 
 

@@ -25,6 +25,7 @@ from warpnorm._fusing.rewrite import Rewriter, check_rounding
 from warpnorm._fusing.sites import sites
 from warpnorm._fusing.spellings import read
 from warpnorm._fusing.values import example, is_plain
+from warpnorm._torch_internals import parameters_of
 
 _NO_PATTERN = "is not part of a formula that warpnorm has"
 _NO_KERNEL = "has no fused op"
@@ -97,7 +98,7 @@ def fuse(
     remaining = ((node, op.name) for node in graph.nodes if (op := read(node)))
     left = [(name, reasons.get(node, NOTABLE[name])) for node, name in remaining if name in NOTABLE]
     for node, reason in reasons.items():
-        if not node._erased and (op := read(node)) and op.name in _NOTABLE_IF_DECLINED:
+        if node in rewriter.flow and (op := read(node)) and op.name in _NOTABLE_IF_DECLINED:
             left.append((_NOTABLE_IF_DECLINED[op.name], reason))
     return Outcome(fused, left)
 
@@ -121,7 +122,7 @@ def _adopt(node: Node) -> None:
     name = getattr(packet, "__name__", "")
     if name not in functional.__all__ or packet is not getattr(torch.ops.warpnorm, name):
         return
-    names = (argument.name for argument in packet.default._schema.arguments)
+    names = (argument.name for argument in parameters_of(packet.default))
     arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
     if name in ("silu", "gelu", "relu"):
         kind = GELU_KINDS[str(arguments.pop("approximate", "none"))] if name == "gelu" else name

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
@@ -16,6 +15,7 @@ from warpnorm._fusing import describe, fuse, patterns
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.spellings import is_fused, read
 from warpnorm._fusing.values import example
+from warpnorm._torch_internals import checkpoint_context, compile_with_inductor
 
 OPTIONS = {"inductor": False, "recompute": False}
 
@@ -44,11 +44,8 @@ def compile_graph(
         (_prepare_for_inductor if inductor else _prepare_to_run)(each, recompute)
         each.recompile()
     if inductor:
-        from torch._functorch import config
-
         # The cache's key does not cover the marks for recomputing.
-        with config.patch({"enable_autograd_cache": False} if recompute else {}):
-            return torch._dynamo.lookup_backend("inductor")(module, inputs)
+        return compile_with_inductor(module, inputs, use_cache=not recompute)
     return _recomputing.recompute()(module.forward) if recompute else module.forward
 
 
@@ -79,8 +76,9 @@ def _settings(options: dict[str, Any], mode: str | None) -> tuple[bool, bool]:
 
 
 def _prepare_to_run(module: GraphModule, recompute: bool) -> None:
-    for node in module.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
-        node.target = _checkpoint
+    for node in module.graph.nodes:
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            node.target = _checkpoint
     if recompute:
         for total, relu in _block_ends(module):
             relu.op, relu.target, relu.args, relu.kwargs = (
@@ -105,8 +103,8 @@ def _prepare_for_inductor(module: GraphModule, recompute: bool) -> None:
 
 def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
     """torch's own stand-in expects a compiler, and would draw dropout's mask anew in backward."""
-    if "_checkpoint_context_fn" in body.meta:
-        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    if context := checkpoint_context(body):
+        options["context_fn"] = context
     options["use_reentrant"] = False
     return checkpoint(body, *args, **options)
 

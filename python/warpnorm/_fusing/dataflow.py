@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -20,13 +19,19 @@ class Dataflow:
         self._given = {_storage(node) for node in given}
         self._writes = {node: self._memory(_written(node)) for node in graph.nodes}
         self._writes = {node: memory for node, memory in self._writes.items() if memory}
+        self._erased: set[Node] = set()
         self._barriers = [self.position[node] for node in graph.nodes if _is_barrier(node)]
 
     def _memory(self, nodes: Iterable[Node]) -> set[int]:
         storages = filter(None, map(_storage, nodes))
         return {_OUTSIDE if storage in self._given else storage for storage in storages}
 
+    def __contains__(self, node: Node) -> bool:
+        """Whether the node is still in the graph."""
+        return node not in self._erased
+
     def forget(self, node: Node) -> None:
+        self._erased.add(node)
         self._writes.pop(node, None)
 
     def may_overwrite(self, writer: Node, value: object) -> bool:
@@ -75,8 +80,10 @@ def _storage(node: Node) -> int | None:
     value = example(node)
     if isinstance(value, (tuple, list)) and value:  # The parts of a split share theirs.
         value = value[0]
-    has_storage = isinstance(value, Tensor) and torch._C._has_storage(value)
-    return value.untyped_storage()._cdata if has_storage else None
+    try:
+        return id(value.untyped_storage()) if isinstance(value, Tensor) else None
+    except NotImplementedError:  # A sparse tensor has none, nor has one within vmap.
+        return None
 
 
 def _aliases(left: Node, right: Node) -> bool:

@@ -19,6 +19,7 @@ from warpnorm._fusing import formulas
 from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import is_fused, read
 from warpnorm._fusing.values import HALVES, example, is_plain, memory_order, same_shape, same_sizes
+from warpnorm._torch_internals import base_of
 
 _CURVES = ("relu", "erf", "tanh", "exp")  # Each activation has one.
 
@@ -259,7 +260,10 @@ def _half(node: Node | None) -> tuple[Node | None, int | None, list[Node]]:
         *rows, width = part.shape
         for index in (0, 1):
             expected = [*rows, 2 * width, part.storage_offset() - index * width * part.stride(-1)]
-            if same_sizes([*all.shape, all.storage_offset()], expected) and part._is_view():
+            if (
+                same_sizes([*all.shape, all.storage_offset()], expected)
+                and base_of(part) is not part
+            ):
                 return whole, index, [] if whole is source else [source]
     return None, None, []
 

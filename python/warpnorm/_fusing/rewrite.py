@@ -125,7 +125,7 @@ class Rewriter:
 
     def _sweep(self, nodes: list[Node]) -> None:
         for node in nodes:
-            op = None if node.users or node._erased else read(node)
+            op = None if node.users or node not in self.flow else read(node)
             if op and op.name in _IDLE and not op.in_place:
                 nodes += node.all_input_nodes
                 self._erase(node)

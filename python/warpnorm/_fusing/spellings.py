@@ -62,12 +62,12 @@ def read(node: object) -> Op | None:
 
 
 def _name(node: Node) -> str | None:
-    target = node.target
+    target: Any = node.target
     if node.op == "call_method":
         return str(target)
     if node.op != "call_function":
         return None
-    if isinstance(target, torch._ops.OpOverload):
+    if hasattr(target, "overloadpacket"):
         return target.overloadpacket.__name__ if target.namespace == "aten" else None
     name = getattr(target, "__name__", "")
     short = name.removeprefix("linalg_").removeprefix("special_")

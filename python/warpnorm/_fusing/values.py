@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import Node
+
+from warpnorm._tensors import is_ordinary
+from warpnorm._torch_internals import FakeTensor
 
 HALVES = (torch.bfloat16, torch.float16)
 _FAMILIES = (*({torch.float32, half} for half in HALVES), {torch.float64})
@@ -16,18 +18,9 @@ def example(node: object) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
-def has_kernels(tensor: Any) -> bool:
-    """For a tensor that is known to be of no subclass."""
-    return (
-        (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-    )
-
-
 def is_plain(node: object) -> bool:
     value = example(node)
-    return isinstance(value, FakeTensor) and has_kernels(value) and value.is_floating_point()
+    return isinstance(value, FakeTensor) and is_ordinary(value) and value.is_floating_point()
 
 
 def mix(dtypes: Iterable[torch.dtype]) -> bool:

@@ -3,32 +3,23 @@
 That is not known until the call, so these are the only fusions made on it, and each call checks.
 """
 
-from collections.abc import Callable
-from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
-from torch.nn import functional as F
-from torch.nn.modules.module import _has_any_global_hook
 
 from warpnorm import _recomputing, functional
 from warpnorm._fusing.patterns import Declined, Fusion
 from warpnorm._fusing.spellings import read
 from warpnorm._fusing.values import example
-from warpnorm._patching.calls import MADE_UP_SIZES, is_ordinary
+from warpnorm._patching.calls import MADE_UP_SIZES
 from warpnorm._patching.recorder import invoke
+from warpnorm._stock_activations import STOCK_ACTIVATIONS
+from warpnorm._tensors import is_ordinary
+from warpnorm._torch_internals import allows_saved_tensors_hooks, has_hooks
 
-_STOCK: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "silu": F.silu,
-}
 ACROSS_MODULES = 'spans several modules, which torch.compile(model, backend="warpnorm") can fuse'
 
 
@@ -84,7 +75,7 @@ def activate(
         and input.dtype == dtype
         and not (child is not None and is_wrapped(child))
     )
-    stock = _STOCK[kind] if child is None else child
+    stock = STOCK_ACTIVATIONS[kind] if child is None else child
     if not gated:
         return functional.activation(input, kind) if fits else stock(input)
     if up is None:
@@ -99,9 +90,11 @@ def activate(
 
     if not fits:
         return unfused()
-    if child is None or not _has_hooks(child):
+    if child is None or not has_hooks(child):
         return functional.gated_activation(input, up, kind=kind)
-    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and _recomputing.can_hook()):
+    if torch.compiler.is_compiling() or not (
+        torch.is_grad_enabled() and allows_saved_tensors_hooks()
+    ):
         return unfused()
     # A hook needs the unfused value. But checkpointing pairs the saved tensors of two runs by their
     # order, and the hook may be there in only one. So it is shown what the fused op saves.
@@ -118,13 +111,3 @@ def is_wrapped(module: nn.Module) -> bool:
     if forward.__self__ is module:
         return forward.__func__ is not type(module).forward
     return forward.__self__ is not module.__dict__.get("_warpnorm")
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _has_any_global_hook()
-    )

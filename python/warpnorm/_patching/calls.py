@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 
-from warpnorm._fusing.values import has_kernels, inverse
+from warpnorm._fusing.values import inverse
+from warpnorm._tensors import ORDINARY_TYPES, is_ordinary
 
-_ORDINARY = (Tensor, nn.Parameter, FakeTensor)  # torch.export traces with the last.
 # Even, so that they can be halved, and otherwise unlike each other and any real width.
 MADE_UP_SIZES = [2 * prime for prime in (419, 421, 431, 433, 439, 443)]
 
@@ -30,10 +29,6 @@ class Call(NamedTuple):
     @property
     def layouts(self) -> dict[int | str, Layout]:
         return {key: Layout(*value) for key, value in self.arguments if isinstance(value, tuple)}
-
-
-def is_ordinary(value: Any) -> bool:
-    return type(value) in _ORDINARY and has_kernels(value)
 
 
 def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -90,14 +85,15 @@ def guards_of(call: Call, name: Callable[[Any], str]) -> Iterator[str]:
     enabled = f"{name(torch.is_autocast_enabled)}({kind!r})"
     if call.autocast:
         yield f"{enabled} and {name(torch.get_autocast_dtype)}({kind!r}) is {name(call.autocast)}"
-    else:  # The first test is the quicker.
-        yield f"not ({name(torch._C._is_any_autocast_enabled)}() and {enabled})"
+    else:
+        yield f"not {enabled}"
     for key, value in call.arguments:
         if key not in call.layouts:
             yield f"type({source_of(key)}) is {name(type(value))} and {source_of(key)} == {value!r}"
             continue
         dtype, order = value
-        yield f"type({t} := {source_of(key)}) in {name(_ORDINARY)} and {t}.dtype is {name(dtype)}"
+        yield f"type({t} := {source_of(key)}) in {name(ORDINARY_TYPES)}"
+        yield f"{t}.dtype is {name(dtype)}"
         yield f"{t}.is_cpu" if kind == "cpu" else f"{t}.device == {name(call.device)}"
         yield f"{t}.layout is {name(torch.strided)} and not {t}.is_nested"
         yield f"x.ndim == {len(order)}" if t == "x" else "t.shape == x.shape"
@@ -113,7 +109,11 @@ def fixed_sizes(module: nn.Module, rank: int) -> Iterator[dict[int, int]]:
     yield {}
     value: Any
     shapes = []
-    for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+    for value in (
+        *module.parameters(recurse=False),
+        *module.buffers(recurse=False),
+        *vars(module).values(),
+    ):
         is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
         sizes = value.shape if is_tensor else value if isinstance(value, (tuple, list)) else [value]
         shapes.append(tuple(size for size in sizes if type(size) is int and size > 1))

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from warpnorm import _recomputing
+from warpnorm._native import bindings
 from warpnorm._patching.activating import is_wrapped
 from warpnorm._patching.calls import Call, describe_call
 from warpnorm._patching.plans import plan_for
+from warpnorm._torch_internals import REPLICATE, constant_when_compiled, while_compiling
 
 
 class Patch:
@@ -42,7 +43,7 @@ class Patch:
     def call(self, args: Any, kwargs: Any) -> Any:
         if (module := self.module()) is None:
             raise ReferenceError("a patched forward was called after its module had been deleted")
-        call = describe_call(args, kwargs) if self.fuses and not _is_tracing() else None
+        call = describe_call(args, kwargs) if self.fuses and not bindings.is_tracing() else None
         if plan := call and plan_for(module, Call(*call)):
             self.run = plan.run
             if (result := plan.run(module, args, kwargs)) is not NotImplemented:
@@ -79,7 +80,7 @@ class Patch:
         return make, args, state, *rest
 
     def replicate_module(self) -> nn.Module:
-        replica = type(self.module())._replicate_for_data_parallel(self.module())
+        replica = getattr(type(self.module()), REPLICATE)(self.module())
         if is_wrapped(self.module()):
             return replica
         vars(replica).pop("forward", None)
@@ -96,7 +97,9 @@ def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
         if patch.recomputes:
             with _recomputing.recompute():
                 return patch.call(args, kwargs)
-        result = NotImplemented if _is_tracing() else patch.run(patch.module(), args, kwargs)
+        result = (
+            NotImplemented if bindings.is_tracing() else patch.run(patch.module(), args, kwargs)
+        )
         return patch.call(args, kwargs) if result is NotImplemented else result
 
     forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
@@ -125,9 +128,11 @@ def has_own_train(module: nn.Module) -> bool:
 def install(module: Any, fuses: bool = True, recomputes: bool = False) -> Any:
     patch = Patch(module, fuses, recomputes)
     vars(module).update(
-        _warpnorm=patch,
-        __reduce_ex__=patch.reduce_module,
-        _replicate_for_data_parallel=patch.replicate_module,
+        {
+            "_warpnorm": patch,
+            "__reduce_ex__": patch.reduce_module,
+            REPLICATE: patch.replicate_module,
+        }
     )
     if has_own_train(module):
         vars(module)["train"] = patch.train_module
@@ -155,16 +160,15 @@ _published = SimpleNamespace()
 
 
 def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    from torch._dynamo.comptime import comptime
-
     if (call := describe_call(args, kwargs)) is not None:
         for name in _publish(type(module), *call):
             if (result := getattr(_published, name)(module, args, kwargs)) is not NotImplemented:
-                comptime(_mark_fused_ops)
+                while_compiling(_mark_fused_ops)
                 return result
     return _stock(module, args, kwargs)
 
 
+@constant_when_compiled
 def _publish(cls: type, *call: Any) -> tuple[str, ...]:
     """Names the plans for every patched module of the class.
 
@@ -175,10 +179,6 @@ def _publish(cls: type, *call: Any) -> tuple[str, ...]:
     runs = {f"run_{id(plan)}": plan.run for plan in plans if plan and plan.fused}
     vars(_published).update(runs)
     return tuple(sorted(runs))
-
-
-# torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes.
-_publish._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _mark_fused_ops(context: Any) -> None:

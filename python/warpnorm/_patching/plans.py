@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
 
 from warpnorm import functional
 from warpnorm._fusing import describe, fuse
@@ -21,6 +19,7 @@ from warpnorm._patching import activating, calls
 from warpnorm._patching.calls import Call
 from warpnorm._patching.recorder import Recorder, invoke
 from warpnorm._patching.sandbox import Refusal
+from warpnorm._torch_internals import FakeTensorMode, on_fake_tensors_only
 
 # Past this, a class gets no more plans: an attribute may change at every step.
 _MAX_PLANS = 512
@@ -75,12 +74,7 @@ def _apart() -> Iterator[None]:
     log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
     log.addFilter(quiet := lambda record: record.thread != thread)
     try:
-        with (
-            _disable_current_modes(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableFuncTorch(),
-            FakeTensorMode(),
-        ):
+        with on_fake_tensors_only():
             yield
     finally:
         log.removeFilter(quiet)

@@ -20,8 +20,8 @@ from torch.fx.proxy import GraphAppendingTracer
 from warpnorm._fusing import activation_kind
 from warpnorm._fusing.spellings import AUGMENTED, Op, read
 from warpnorm._fusing.values import example, is_plain
-from warpnorm._patching.calls import is_ordinary
 from warpnorm._patching.sandbox import Refusal, Sandbox
+from warpnorm._tensors import is_ordinary
 
 _PROPERTIES = {"dtype", "device", "ndim", "is_cuda", "is_cpu", "is_nested", "is_sparse", "layout"}
 _QUESTIONS = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size"}
@@ -96,7 +96,8 @@ class Recorder(GraphAppendingTracer):
         for node, known in self.sources.items():
             if known == source:
                 return self.proxy(node)
-        with self.graph.inserting_after(next(reversed(self.sources), self.graph._root)):
+        last = next(reversed(self.sources), None)
+        with self.graph.inserting_after(last) if last else self.graph.inserting_before():
             node = self.graph.placeholder(f"operand_{len(self.sources)}")
         node.meta["example_value"], self.sources[node] = value, source
         return self.proxy(node)
@@ -137,7 +138,7 @@ class Recorder(GraphAppendingTracer):
     def _kind(self, child: nn.Module, source: str, like: Tensor) -> str | None:
         """The activation that a call of the child is, hooks aside, if it is one."""
         self.sandbox.guard(f"type({source}) is {self.sandbox.name(type(child))}")
-        if child._modules or child._parameters or type(child).__call__ is not nn.Module.__call__:
+        if not is_bare(child) or type(child).__call__ is not nn.Module.__call__:
             return None
         inner = Recorder(torch.empty_like(like))
         try:
@@ -210,6 +211,11 @@ class Recorder(GraphAppendingTracer):
     def is_fixed(self, node: Node, dim: int) -> bool:
         like_input = example(node).shape == self._like.shape and not node.meta.get("guessed")
         return node in self.attributes or (like_input and dim % self._like.ndim in self._fixed)
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether it has no children and no parameters, as an activation."""
+    return not [*module.children(), *module.parameters()]
 
 
 def invoke(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

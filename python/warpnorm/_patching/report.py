@@ -61,7 +61,7 @@ def _outcome(module: nn.Module, model: nn.Module, excluded: set[int]) -> tuple[A
 
     plan = survey.typical_plan(module, model)
     for name in sorted(plan.activations):
-        if id(module._modules[name]) in excluded:
+        if id(getattr(module, name)) in excluded:
             return None, f"has an excluded {name}"
     if plan.refusal is None:
         left = (f"{op} {why}" for op, why in dict.fromkeys(plan.left))

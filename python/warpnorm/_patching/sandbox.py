@@ -20,10 +20,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from warpnorm._torch_internals import assert_that, attribute_source, weight_norm
+
 _CONSTANTS = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)
 _CONSTANTS += (torch.memory_format,)  # type: ignore[assignment]
 _PURE = {abs, all, any, bool, enumerate, getattr, hasattr, int, len, list, max, min, range}
-_PURE |= {reversed, slice, str, sum, tuple, zip, torch.finfo, torch.promote_types, torch._assert}
+_PURE |= {reversed, slice, str, sum, tuple, zip, torch.finfo, torch.promote_types, assert_that}
 _PURE |= {nullcontext}
 _PURE |= {function for function in vars(math).values() if callable(function)}
 # Their answers depend on the moment, so each becomes a guard.
@@ -126,10 +128,7 @@ class Sandbox:
         if not hasattr(module, name):
             self.guard(f"not hasattr({path}, {name!r})")
             raise AttributeError(name)
-        value, source = getattr(module, name), f"{path}.{name}"
-        for table in ("_parameters", "_buffers", "_modules"):
-            if name in getattr(module, table) and name not in vars(module):
-                source = f"{path}.{table}[{name!r}]"  # Ten times quicker than Module.__getattr__.
+        value, source = getattr(module, name), path + attribute_source(module, name)
         if isinstance(value, MethodType) and value.__self__ is module:
             self.guard(f"{source}.__self__ is {path}")
             return partial(self.admit(value.__func__, f"{source}.__func__", label), this)
@@ -267,7 +266,7 @@ def _holds_state(function: Any) -> bool:
 @cache
 def _tensor_ops() -> set[Any]:
     overridable = torch.overrides.get_overridable_functions().values()
-    hard = (torch.nn.functional.hardswish, torch.nn.functional.hardsigmoid, torch._weight_norm)
+    hard = (torch.nn.functional.hardswish, torch.nn.functional.hardsigmoid, weight_norm)
     return {*hard, *(function for functions in overridable for function in functions)}
 
 

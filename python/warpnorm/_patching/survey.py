@@ -17,6 +17,8 @@ from warpnorm._fusing import NOTABLE
 from warpnorm._patching.activating import is_wrapped
 from warpnorm._patching.calls import typical_call
 from warpnorm._patching.plans import Plan, plan_for
+from warpnorm._patching.recorder import is_bare
+from warpnorm._torch_internals import children_of
 
 _ORDERS = ((0, 1, 2), (0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 2, 3, 4))
 
@@ -62,7 +64,7 @@ def typical_plan(module: nn.Module, model: nn.Module) -> Plan:
 
 def notable_ops(module: nn.Module) -> list[str]:
     """torch's norms and activations that the module's own code may call."""
-    names = set().union(*_mentions(module)) - module._modules.keys()
+    names = set().union(*_mentions(module)) - children_of(module).keys()
     held = (getattr(value, "__name__", "") for value in vars(module).values() if callable(value))
     return sorted(NOTABLE.keys() & {name.rstrip("_") for name in (*names, *held)})
 
@@ -71,10 +73,10 @@ def gates(module: nn.Module) -> list[str]:
     """The activations among its children that it calls in a function that also multiplies."""
     return [
         name
-        for name, child in module._modules.items()
+        for name, child in children_of(module).items()
         if any({name, "*"} <= names for names in _mentions(module))
         and child is not None
-        and not (child._modules or child._parameters)
+        and is_bare(child)
         and {"relu", "gelu", "silu", "erf", "tanh", "sigmoid"}.intersection(notable_ops(child))
     ]
 

@@ -17,8 +17,9 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from warpnorm._recomputing.replays import Recording
-from warpnorm._recomputing.saved import Saved, innermost_hooks, keep
+from warpnorm._recomputing.saved import Saved, keep
 from warpnorm._recomputing.scope import Scope
+from warpnorm._torch_internals import allows_saved_tensors_hooks, innermost_saved_tensors_hooks
 
 # Of all threads. While it is empty, the ops need not look for a scope.
 open_scopes: set[Scope] = set()
@@ -36,21 +37,16 @@ def recompute() -> Iterator[None]:
     ...     loss = block(torch.randn(8, 64)).sum()
     >>> loss.backward()
     """
-    if torch.compiler.is_compiling() or not can_hook() or Scope.innermost():
+    if torch.compiler.is_compiling() or not allows_saved_tensors_hooks() or Scope.innermost():
         yield
         return
-    scope = Scope(innermost_hooks())
+    scope = Scope(innermost_saved_tensors_hooks())
     open_scopes.add(scope)
     try:
         with saved_tensors_hooks(scope.pack, scope.unpack):
             yield
     finally:
         open_scopes.remove(scope)
-
-
-def can_hook() -> bool:
-    """torch.func's transforms forbid saved-tensor hooks."""
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def recording(ops: Any) -> Any:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from warpnorm._recomputing.saved import Saved, Source, Version, is_ordinary
+from warpnorm._recomputing.saved import Saved, Source, Version
+from warpnorm._tensors import is_in_memory
+from warpnorm._torch_internals import base_of, version_of
 
 # The outputs along a chain of recipes are all alive while its end is made.
 MAX_DEPTH = 16
@@ -70,9 +72,9 @@ class Recipes:
 
     def find(self, tensor: Tensor) -> tuple[Recipe, Saved] | None:
         """For an output, a cast of one, or a view of either, if nothing has written to it."""
-        if tensor.grad_fn is None or not is_ordinary(tensor):
+        if tensor.grad_fn is None or not is_in_memory(tensor):
             return None
-        base = tensor if tensor._base is None else tensor._base
+        base = base_of(tensor)
         node: Any = tensor.grad_fn
         output_nr = tensor.output_nr
         while (recipe := self._at(node, output_nr)) is None and node is not base.grad_fn:
@@ -85,7 +87,7 @@ class Recipes:
                 return None
         if recipe is not None and recipe.dtype == tensor.dtype:
             return recipe, _view(tensor, recipe.source())
-        is_copy = node.name() == "ToCopyBackward0" and base._version == 0
+        is_copy = node.name() == "ToCopyBackward0" and version_of(base) == 0
         if is_copy and base.dtype == tensor.dtype and (recipe := self._at(*node.next_functions[0])):
             return recipe, _view(tensor, _cast(base, recipe.source()))
         return None

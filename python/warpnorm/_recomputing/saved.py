@@ -5,24 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from warpnorm._tensors import is_in_memory
+from warpnorm._torch_internals import after_this_backward, is_in_backward, version_of
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-
-
-def is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
-    )
-
-
-def innermost_hooks() -> Hooks | None:
-    """The saved-tensor hooks in force. torch runs no others, and has no public way to find them."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 class Source:
@@ -40,11 +28,10 @@ class Source:
         if self._value is not None:
             return self._value
         value = self._make()
-        if self.shared and torch._C._current_graph_task_id() != -1:
+        if self.shared and is_in_backward():
             self._value = value
             # A retained graph releases nothing.
-            engine = torch.autograd.Variable._execution_engine
-            engine.queue_callback(partial(_release, weakref.ref(self)))
+            after_this_backward(partial(_release, weakref.ref(self)))
         return value
 
 
@@ -57,8 +44,8 @@ class Version:
     """Follows a tensor's version without holding its memory."""
 
     def __init__(self, tensor: Tensor, *, hold: bool = False) -> None:
-        self._description = (tensor.dtype, tensor.shape if is_ordinary(tensor) else "")
-        self._expected = tensor._version
+        self._description = (tensor.dtype, tensor.shape if is_in_memory(tensor) else "")
+        self._expected = version_of(tensor)
         self._counter = tensor
         if not hold:
             self._counter = tensor.detach()
@@ -66,7 +53,7 @@ class Version:
 
     @property
     def changed(self) -> bool:
-        return self._counter._version != self._expected
+        return version_of(self._counter) != self._expected
 
     def check(self) -> None:
         """autograd makes this check itself only where no hooks are in force."""
@@ -75,7 +62,7 @@ class Version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: [{dtype} {list(shape)}] is at version "
-                f"{self._counter._version}; expected version {self._expected} instead."
+                f"{version_of(self._counter)}; expected version {self._expected} instead."
             )
 
 
@@ -93,7 +80,7 @@ def keep(tensor: Tensor, hooks: Hooks | None = None) -> Saved:
     """Saves the tensor as autograd would under these hooks."""
     if hooks is not None:
         pack, unpack = hooks
-        version = Version(tensor) if is_ordinary(tensor) else None
+        version = Version(tensor) if is_in_memory(tensor) else None
         return Saved(Source(partial(unpack, pack(tensor))), version)
     # An output would hold the node that holds it. A parameter stays itself, as its data may move.
     held = tensor if tensor.grad_fn is None else tensor.detach()

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from warpnorm._recomputing.recipes import MAX_DEPTH, Operand, Recipe, Recipes
-from warpnorm._recomputing.saved import Hooks, Saved, innermost_hooks, is_ordinary, keep
+from warpnorm._recomputing.saved import Hooks, Saved, keep
+from warpnorm._tensors import is_in_memory
+from warpnorm._torch_internals import base_of, innermost_saved_tensors_hooks
 
 # From a call's result: its output, and the call that makes it again, or None if there is none.
 Replay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]] | None]
@@ -43,7 +45,7 @@ class Scope:
 
     @staticmethod
     def innermost() -> "Scope | None":
-        hooks = innermost_hooks()
+        hooks = innermost_saved_tensors_hooks()
         scope = hooks and getattr(hooks[0], "__self__", None)
         return scope if isinstance(scope, Scope) else None
 
@@ -90,7 +92,7 @@ class Scope:
         output, function, arguments = replay
         operands = {id(each): each for each in arguments if isinstance(each, Tensor)}
         small = [each.tensor for each in arguments if isinstance(each, Small)]
-        if not all(map(is_ordinary, (output, *small))) or not all(map(_lasts, operands.values())):
+        if not all(map(is_in_memory, (output, *small))) or not all(map(_lasts, operands.values())):
             return None
         found = {key: self._recipes.find(tensor) for key, tensor in operands.items()}
         depth = 1 + max((each[0].depth for each in found.values() if each), default=0)
@@ -114,5 +116,5 @@ class Scope:
 
 def _lasts(operand: Tensor) -> bool:
     """Whether backward can count on the operand, as it lies now."""
-    is_parameter = isinstance(operand, nn.Parameter) or isinstance(operand._base, nn.Parameter)
-    return is_ordinary(operand) and not is_parameter and 0 not in operand.stride()
+    is_parameter = isinstance(operand, nn.Parameter) or isinstance(base_of(operand), nn.Parameter)
+    return is_in_memory(operand) and not is_parameter and 0 not in operand.stride()

@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.instancenorm import _InstanceNorm
+
+from warpnorm._torch_internals import AnyBatchNorm, AnyInstanceNorm, unbatched_rank
+
+CHANNEL_NORMS = (nn.GroupNorm, AnyBatchNorm, AnyInstanceNorm)
 
 
 def feature_dim(norm: nn.Module, input: Tensor, output: Tensor | None) -> int:
@@ -25,10 +27,10 @@ def feature_dim(norm: nn.Module, input: Tensor, output: Tensor | None) -> int:
 
 
 def _usual_dim(norm: nn.Module, input: Tensor) -> int:
-    if isinstance(norm, _InstanceNorm) and input.dim() == norm._get_no_batch_dim():
+    if isinstance(norm, AnyInstanceNorm) and input.dim() == unbatched_rank(norm):
         return 0
     last = input.dim() - 1
-    return min(1, last) if isinstance(norm, (nn.GroupNorm, _NormBase)) else last
+    return min(1, last) if isinstance(norm, CHANNEL_NORMS) else last
 
 
 def _misfit(input: Tensor, output: Tensor, dim: int) -> float:

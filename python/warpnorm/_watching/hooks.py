@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from warpnorm._patching.survey import is_native, obstacle, typical_plan
-from warpnorm._watching.features import feature_dim
+from warpnorm._torch_internals import is_in_backward
+from warpnorm._watching.features import CHANNEL_NORMS, feature_dim
 from warpnorm._watching.report import NonFinite, NormHistory, WatchReport
 
 # Gaussian features stay well below this multiple of the median, even in a single row.
@@ -48,7 +49,7 @@ class Watcher:
         self._handles.clear()
 
     def _enter(self, name: str, is_norm: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
-        recomputing = torch._C._current_graph_task_id() != -1  # As checkpointing does.
+        recomputing = is_in_backward()  # As checkpointing does.
         if module is self._model and not recomputing:
             self._step += 1
             self._handles = [each for each in self._handles if each.hooks_dict_ref() is not None]
@@ -111,9 +112,9 @@ class Watcher:
 
 
 def _is_norm(module: nn.Module, model: nn.Module) -> bool:
-    if isinstance(module, (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)):
+    if isinstance(module, (nn.LayerNorm, nn.RMSNorm, *CHANNEL_NORMS)):
         return True
-    if module._modules:
+    if list(module.children()):
         return False
     # A norm that cannot be fused is still worth watching, so its name is enough.
     if "norm" in type(module).__name__.lower():

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# Where torch.compile, checkpoint_wrapper and FSDP keep the module that they pass each call on to.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from warpnorm._torch_internals import WRAPPED_CHILDREN, children_of
 
 
 def select_keywords(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -28,8 +27,8 @@ def select_keywords(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]
 def _unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _unwrapped(module.module)
-    for name in _WRAPPED:
-        if name in module._modules and (inner := module._modules[name]) is not None:
+    for name in WRAPPED_CHILDREN:
+        if name in children_of(module) and (inner := children_of(module)[name]) is not None:
             return _unwrapped(inner)
     return module
 

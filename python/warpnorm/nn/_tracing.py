@@ -5,6 +5,8 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
+from warpnorm._torch_internals import forward_hooks
+
 
 def as_leaf(module: nn.Module, cls: type[nn.Module], input: Proxy, *rest: Any) -> Any:
     """Records a call of `module`, whose modes and buffers then count when the graph runs.
@@ -14,12 +16,7 @@ def as_leaf(module: nn.Module, cls: type[nn.Module], input: Proxy, *rest: Any) -
     """
     tracer: Any = input.tracer
     own_forward = getattr(module.forward, "__func__", None) is cls.forward
-    if (
-        module is tracer.root
-        or not own_forward
-        or module._forward_hooks
-        or module._forward_pre_hooks
-    ):
+    if module is tracer.root or not own_forward or forward_hooks(module):
         return None
     arguments = (input, *(each for each in rest if each is not None))
     return tracer.create_proxy("call_module", tracer.path_of_module(module), arguments, {})

@@ -6,18 +6,24 @@ before an option existed still loads.
 
 import operator
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch.nn.modules import batchnorm, instancenorm
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.types import Device
 
 from warpnorm import functional
+from warpnorm._torch_internals import (
+    AnyBatchNorm,
+    InstanceNormBase,
+    check_input_rank,
+    children_of,
+    forward_hooks,
+    on_every_add_module,
+    unbatched_rank,
+)
 from warpnorm.nn._tracing import as_leaf
 
 
@@ -221,7 +227,7 @@ def _with_batch(input: Tensor, unbatched_dims: int) -> Tensor:
     return input.unsqueeze(0) if input.dim() == unbatched_dims else input
 
 
-class _InstanceNorm(instancenorm._InstanceNorm):
+class _InstanceNorm(InstanceNormBase):
     activation: str | None = None
 
     def __init__(
@@ -247,11 +253,10 @@ class _InstanceNorm(instancenorm._InstanceNorm):
             return super().forward(input)
         if (leaf := as_leaf(self, _InstanceNorm, input)) is not None:
             return leaf
-        batched = _with_batch(input, self._get_no_batch_dim())
-        return self._apply_instance_norm(batched).view_as(input)
+        batched = _with_batch(input, unbatched_rank(self))
+        return self.normalize_batch(batched).view_as(input)
 
-    # torch's forward checks the input, gives it a batch dimension if it has none, and calls this.
-    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+    def normalize_batch(self, input: Tensor) -> Tensor:
         return functional.instance_norm(
             input,
             self.running_mean,
@@ -289,7 +294,7 @@ class _FusedActivation(torch.nn.Module):
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "_FusedActivation":
-        _watch_for_adoption()  # Here, because unpickling skips __init__.
+        on_every_add_module(_on_adoption)  # Here, because unpickling skips __init__.
         return super().__new__(cls)
 
     def __init__(self, kind: str) -> None:
@@ -307,16 +312,11 @@ def _apply_fused_activation(norm: Any, args: Any, output: Tensor) -> Tensor:
 def _on_adoption(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     if (
         isinstance(child, _FusedActivation)
-        and isinstance(parent, batchnorm._BatchNorm)
+        and isinstance(parent, AnyBatchNorm)
         and not isinstance(parent, _BatchNorm)
-        and _apply_fused_activation not in parent._forward_hooks.values()
+        and _apply_fused_activation not in forward_hooks(parent)
     ):
         parent.register_forward_hook(_apply_fused_activation)
-
-
-@cache
-def _watch_for_adoption() -> None:
-    register_module_module_registration_hook(_on_adoption)
 
 
 @torch.fx.wrap
@@ -336,7 +336,7 @@ def _batch_norm(
     return output
 
 
-class _BatchNorm(batchnorm._BatchNorm):
+class _BatchNorm(AnyBatchNorm):
     def __init__(
         self,
         num_features: int,
@@ -357,18 +357,19 @@ class _BatchNorm(batchnorm._BatchNorm):
 
     @property
     def activation(self) -> str | None:
-        child: Any = self._modules.get("fused_activation")
+        child: Any = children_of(self).get("fused_activation")
         return None if child is None else child.kind
 
     @activation.setter
     def activation(self, kind: str | None) -> None:
-        self._modules.pop("fused_activation", None)
+        if self.activation is not None:
+            delattr(self, "fused_activation")
         if kind is not None:
             self.fused_activation = _FusedActivation(kind)
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Proxy):
-            self._check_input_dim(input)
+            check_input_rank(self, input)
         elif (leaf := as_leaf(self, _BatchNorm, input)) is not None:
             return leaf
         mean, variance = self.running_mean, self.running_var

@@ -1,0 +1,198 @@
+"""All that warpnorm needs of torch beyond its public API, and the one process-wide hook.
+
+Each says why nothing public serves. When a new torch breaks something, look here first.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Dynamo's graphs carry fake tensors, and nothing else has a real tensor's device and no memory.
+from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.fx import GraphModule
+from torch.nn.modules import batchnorm, instancenorm
+from torch.nn.modules import module as module_globals
+from torch.utils._python_dispatch import _disable_current_modes
+
+# ---- Ops ----
+
+
+def private_ops() -> list[str]:
+    """The names of warpnorm's. `torch.ops` lists only those that have been looked up."""
+    names = torch._C._dispatch_get_all_op_names()
+    return [name for name in names if name.startswith("warpnorm::_")]
+
+
+def parameters_of(op: Any) -> list[torch.Argument]:
+    """An op's schema has no public accessor."""
+    return op._schema.arguments
+
+
+def override_when(condition: Callable[[], bool], op: Any, function: Callable[..., Any]) -> None:
+    """While `condition()` holds, tracers expand the composite op as `function`, called by position.
+
+    They go through torch's Python dispatcher, which eager calls never reach. A public decomposition
+    would not do: fake tensors and Inductor read that table too.
+    """
+    composite = torch.DispatchKey.CompositeImplicitAutograd  # type: ignore[attr-defined]
+
+    @op.py_impl(composite)
+    def expand(*args: Any, **kwargs: Any) -> Any:
+        if not condition():
+            return op._op_dk(composite, *args, **kwargs)
+        rest = parameters_of(op)[len(args) :]
+        return function(*args, *(kwargs.get(each.name, each.default_value) for each in rest))
+
+
+# Models call these, so `patch` must know them: torch's weight_norm the first, and timm the second.
+weight_norm, assert_that = torch._weight_norm, torch._assert
+
+# ---- Autograd, which has public ways to set these things and none to read them ----
+
+
+def innermost_saved_tensors_hooks() -> Any:
+    """The pack and unpack hooks in force, or None. torch runs no others."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def allows_saved_tensors_hooks() -> bool:
+    """torch.func's transforms forbid them."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it, or a view of it, has been written to."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+# ---- Modules ----
+
+# The classes that torch itself tests for, as in `convert_sync_batchnorm`, have private names.
+AnyBatchNorm = batchnorm._BatchNorm
+AnyInstanceNorm = instancenorm._InstanceNorm
+
+# Where torch.compile, checkpoint_wrapper and FSDP keep the module that they pass each call on to.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+# The method by which DataParallel copies a module. It copies `__dict__`, and calls no hook.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def check_input_rank(norm: AnyBatchNorm, input: Tensor) -> None:
+    """With the error of torch's own forward."""
+    norm._check_input_dim(input)
+
+
+def unbatched_rank(norm: AnyInstanceNorm) -> int:
+    return norm._get_no_batch_dim()
+
+
+class InstanceNormBase(AnyInstanceNorm):
+    """torch's forward checks the input, gives it a batch dimension, and calls a private method."""
+
+    def normalize_batch(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        return self.normalize_batch(input)
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """`named_children` is slow, and gives a child that has two names under only one."""
+    return module._modules
+
+
+def attribute_source(module: nn.Module, name: str) -> str:
+    """Code that reads the attribute. For a tensor or child, it is ten times quicker than a dot."""
+    for table in ("_parameters", "_buffers", "_modules"):
+        if name in getattr(module, table) and name not in vars(module):
+            return f".{table}[{name!r}]"
+    return f".{name}"
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those before and after forward. Hooks can be added in public, but not listed."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module runs any hook, forward or backward, its own or global."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_globals._has_any_global_hook()
+    )
+
+
+@cache
+def on_every_add_module(callback: Callable[[nn.Module, str, Any], None]) -> None:
+    """The process-wide hook, installed by the first BatchNorm that is given an activation.
+
+    `convert_sync_batchnorm` builds a new module and shows it to none of the old one's code: it
+    only hands over tensors and children. Without this, the activation would be silently lost.
+    """
+    module_globals.register_module_module_registration_hook(callback)
+
+
+# ---- Tracing and compiling ----
+
+# `torch.compiler.disable` imports Dynamo, which takes seconds. This waits for the first call.
+never_compiled = torch._disable_dynamo
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def while_compiling(callback: Callable[[Any], None]) -> None:
+    """Dynamo calls back at this point of its trace, with a context whose `graph()` is so far."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(callback)
+
+
+@contextmanager
+def on_fake_tensors_only() -> Iterator[None]:
+    """Unseen by the caller's modes, subclasses and transforms, which have no public off switch."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        FakeTensorMode(),
+    ):
+        yield
+
+
+def compile_with_inductor(module: GraphModule, inputs: list[Any], *, use_cache: bool) -> Any:
+    """A backend cannot hand its graph to another by name, nor turn off AOTAutograd's cache."""
+    from torch._functorch import config
+
+    with config.patch({} if use_cache else {"enable_autograd_cache": False}):
+        return torch._dynamo.lookup_backend("inductor")(module, inputs)
+
+
+def checkpoint_context(body: GraphModule) -> Any:
+    """The `context_fn` of a checkpointed subgraph, which Dynamo moves out of the call, or None."""
+    return body.meta.get("_checkpoint_context_fn")
