@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from warpnorm._patching.survey import is_native, obstacle, typical_plan
+from warpnorm._patching.survey import is_warpnorm_module, obstacle, typical_plan
 from warpnorm._tensors import is_ordinary
 from warpnorm._torch_internals import forward_hooks
 
@@ -84,7 +84,7 @@ def _parameter(module: nn.Module, name: str) -> Tensor:
 def _affine_attributes(norm: nn.Module) -> tuple[str | None, str | None, float]:
     """The names of the norm's weight and bias, and what it adds to the weight."""
     _check_unwrapped(norm)
-    if is_native(norm) and isinstance(norm, (nn.LayerNorm, nn.RMSNorm)):
+    if is_warpnorm_module(norm) and isinstance(norm, (nn.LayerNorm, nn.RMSNorm)):
         weight, bias = (
             n if getattr(norm, n, None) is not None else None for n in ("weight", "bias")
         )

@@ -39,7 +39,7 @@ def override_when(condition: Callable[[], bool], op: Any, function: Callable[...
     They go through torch's Python dispatcher, which eager calls never reach. A public decomposition
     would not do: fake tensors and Inductor read that table too.
     """
-    composite = torch.DispatchKey.CompositeImplicitAutograd  # type: ignore[attr-defined]
+    composite = torch.DispatchKey.CompositeImplicitAutograd
 
     @op.py_impl(composite)
     def expand(*args: Any, **kwargs: Any) -> Any:

@@ -23,14 +23,14 @@ from warpnorm._fusing.layouts import restore_layout
 from warpnorm._fusing.patterns import Declined, Fusion
 from warpnorm._fusing.rewrite import Rewriter, check_rounding
 from warpnorm._fusing.sites import sites
-from warpnorm._fusing.spellings import read
-from warpnorm._fusing.values import example, is_plain
+from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.values import example, is_float_tensor
 from warpnorm._torch_internals import parameters_of
 
 _NO_PATTERN = "is not part of a formula that warpnorm has"
 _NO_KERNEL = "has no fused op"
 # torch's ops that betray a norm or an activation, and why they usually remain.
-NOTABLE = {
+WHY_UNFUSED = {
     "relu": "is one kernel already, and torch's saves less for backward",
     **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "batch_norm"), _NO_PATTERN),
     **dict.fromkeys(("instance_norm", "gelu", "silu", "rsqrt", "var", "std", "erf"), _NO_PATTERN),
@@ -39,24 +39,24 @@ NOTABLE = {
     **dict.fromkeys(("mish", "softplus", "hardswish", "hardsigmoid", "hardtanh"), _NO_KERNEL),
 }
 # A root may be anything, and a module's activation is fused by itself if its product is not.
-_NOTABLE_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
+_REPORTED_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
 
 
 class Outcome(NamedTuple):
     fused: list[Node]
-    left: list[tuple[str, str]]  # The name of each notable op that remains, and the reason.
+    unfused: list[tuple[str, str]]  # The name of each notable op that remains, and the reason.
 
 
 def fuse(
     graph: Graph,
     *,
     without: Collection[Callable[..., Any]] = (),
-    vet: Callable[[Fusion], None] = lambda fusion: None,
+    veto: Callable[[Fusion], None] = lambda fusion: None,
     any_layout: Callable[[Node], bool] = lambda fused: False,
 ) -> Outcome:
-    """Applies the patterns, but for those in `without`. `vet` may raise `Declined`."""
+    """Applies the patterns, but for those in `without`. `veto` may raise `Declined`."""
     for node in graph.nodes:
-        _adopt(node)
+        _respell_fused_op(node)
     rewriter = Rewriter(graph)
     reasons: dict[Node, str] = {}
 
@@ -67,7 +67,7 @@ def fuse(
             if not isinstance(subject, Node):
                 check_rounding(subject)
             rewriter.check(fusion)
-            vet(fusion)
+            veto(fusion)
         except Declined as reason:
             for node in nodes:  # The longest match comes first, and has the reason that matters.
                 reasons.setdefault(node, str(reason))
@@ -81,7 +81,7 @@ def fuse(
 
     # Iteration goes on to the nodes that a fusion adds, which may start a formula of their own.
     for node in graph.nodes:
-        while is_plain(node) and any(
+        while is_float_tensor(node) and any(
             attempt(pattern, site, site.steps)
             for site in sites(node, rewriter.flow)
             for pattern in patterns.FORMULAS
@@ -95,11 +95,15 @@ def fuse(
     for node in fused:
         if not any_layout(node):
             restore_layout(node)
-    remaining = ((node, op.name) for node in graph.nodes if (op := read(node)))
-    left = [(name, reasons.get(node, NOTABLE[name])) for node, name in remaining if name in NOTABLE]
+    remaining = ((node, op.name) for node in graph.nodes if (op := op_of(node)))
+    left = [
+        (name, reasons.get(node, WHY_UNFUSED[name]))
+        for node, name in remaining
+        if name in WHY_UNFUSED
+    ]
     for node, reason in reasons.items():
-        if node in rewriter.flow and (op := read(node)) and op.name in _NOTABLE_IF_DECLINED:
-            left.append((_NOTABLE_IF_DECLINED[op.name], reason))
+        if node in rewriter.flow and (op := op_of(node)) and op.name in _REPORTED_IF_DECLINED:
+            left.append((_REPORTED_IF_DECLINED[op.name], reason))
     return Outcome(fused, left)
 
 
@@ -108,7 +112,7 @@ def activation_kind(graph: Graph, input: Node) -> str | None:
     steps = {node for node in graph.nodes if node.op not in ("placeholder", "output")}
     for site in sites(input, Dataflow(graph)):
         is_whole = site.steps.keys() == steps and graph.output_node().args[0] is site.root
-        is_whole = is_whole and not any(op.in_place for op in map(read, steps) if op)
+        is_whole = is_whole and not any(op.in_place for op in map(op_of, steps) if op)
         if is_whole and example(site.root).dtype == example(input).dtype:
             with suppress(Declined):
                 check_rounding(site)
@@ -116,7 +120,7 @@ def activation_kind(graph: Graph, input: Node) -> str | None:
     return None
 
 
-def _adopt(node: Node) -> None:
+def _respell_fused_op(node: Node) -> None:
     """Writes a call of a warpnorm op as the patterns write theirs, so that they can build on it."""
     packet = getattr(node.target, "overloadpacket", node.target)
     name = getattr(packet, "__name__", "")
@@ -149,7 +153,7 @@ def describe(node: Node) -> str:
 def _is_packed(arguments: Any) -> bool:
     sources = [
         op.input
-        for op in map(read, (arguments["gate"], arguments["up"]))
+        for op in map(op_of, (arguments["gate"], arguments["up"]))
         if op and op.name == "getitem"
     ]
     return arguments["up"] is None or (len(sources) == 2 and sources[0] is sources[1])

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from warpnorm import _recomputing
 from warpnorm._fusing import describe, fuse, patterns
 from warpnorm._fusing.dataflow import Dataflow
-from warpnorm._fusing.spellings import is_fused, read
+from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example
 from warpnorm._torch_internals import checkpoint_context, compile_with_inductor
 
@@ -35,7 +35,7 @@ def compile_graph(
     without = [patterns.add_then_norm] if inductor and recompute else []
     outcomes = [fuse(each.graph, without=without) for each in graphs]
     fused = Counter(describe(node) for outcome in outcomes for node in outcome.fused)
-    left = Counter(entry for outcome in outcomes for entry in outcome.left)
+    left = Counter(entry for outcome in outcomes for entry in outcome.unfused)
     log.info("fused %s", ", ".join(f"{n} x ({name})" for name, n in fused.items()) or "nothing")
     for (name, reason), count in left.items():
         log.info("left %d x %s: it %s", count, name, reason)
@@ -114,10 +114,10 @@ def _block_ends(module: GraphModule) -> list[tuple[Node, Node]]:
     flow = Dataflow(module.graph)
     found = []
     for relu in module.graph.nodes:
-        op = read(relu)
+        op = op_of(relu)
         addends = patterns.addends(op.input) if op and op.name == "relu" else None
         if op and addends and any(map(patterns.is_channel_norm, addends)):
-            total, add = op.input, read(op.input)
+            total, add = op.input, op_of(op.input)
             hidden = not (add and add.in_place) or flow.may_overwrite(total, addends[0])
             pair = [total, relu]
             moves = not (flow.obstacle(pair, addends) or flow.is_overwritten_later(pair, addends))

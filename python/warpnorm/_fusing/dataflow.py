@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from warpnorm._fusing.spellings import is_fused, read
+from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example
 
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
@@ -36,7 +36,7 @@ class Dataflow:
 
     def may_overwrite(self, writer: Node, value: object) -> bool:
         """Whether nothing can tell that `writer` overwrites `value` rather than copying it."""
-        op = read(value)
+        op = op_of(value)
         if not isinstance(value, Node) or not (op or is_fused(value)):
             return False
         for user in value.users:
@@ -63,7 +63,7 @@ class Dataflow:
         last = max(self.position[node] for node in merged)
         # Only what is certain counts here: autograd raises an error for the rest.
         storages = {_storage(node) for node in operands}
-        ops = (read(writer) for writer in self._writes if self.position[writer] > last)
+        ops = (op_of(writer) for writer in self._writes if self.position[writer] > last)
         return any(op and op.in_place and _storage(op.input) in storages - {None} for op in ops)
 
     def _is_written(
@@ -91,7 +91,7 @@ def _aliases(left: Node, right: Node) -> bool:
 
 
 def _written(node: Node) -> list[Node]:
-    op = read(node)
+    op = op_of(node)
     if op is None and not is_fused(node):
         return [] if node.op == "output" else node.all_input_nodes
     name = op.name if op else getattr(node.target, "__name__", "")
@@ -108,4 +108,4 @@ def _is_barrier(node: Node) -> bool:
     """Gradient mode and autocast change in calls that have no tensor operand."""
     if node.op != "call_function" or is_fused(node):
         return False
-    return read(node) is None or (example(node) is None and not node.all_input_nodes)
+    return op_of(node) is None or (example(node) is None and not node.all_input_nodes)

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from warpnorm import functional
 from warpnorm._fusing.rewrite import on_examples
-from warpnorm._fusing.spellings import read
+from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import example, inverse, memory_order
 
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
@@ -37,7 +37,7 @@ def restore_layout(fused: Node) -> None:
 
 
 def _would_convert_to(order: list[int], reader: Node) -> bool:
-    op = read(reader)
+    op = op_of(reader)
     if op and op.name == "dropout" and example(reader) is example(op.input):  # It drops nothing.
         return all(_would_convert_to(order, user) for user in reader.users)
     return op is not None and op.name in _CONVOLUTIONS and memory_order(example(reader)) == order

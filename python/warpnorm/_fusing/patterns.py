@@ -17,8 +17,15 @@ from torch.fx import Node
 from warpnorm import functional
 from warpnorm._fusing import formulas
 from warpnorm._fusing.sites import Site
-from warpnorm._fusing.spellings import is_fused, read
-from warpnorm._fusing.values import HALVES, example, is_plain, memory_order, same_shape, same_sizes
+from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._fusing.values import (
+    HALVES,
+    example,
+    is_float_tensor,
+    memory_order,
+    same_shape,
+    same_sizes,
+)
 from warpnorm._torch_internals import base_of
 
 _CURVES = ("relu", "erf", "tanh", "exp")  # Each activation has one.
@@ -36,7 +43,7 @@ class Fusion:
 
 
 @dataclass
-class Step:
+class Derived:
     """An argument that takes a node of its own."""
 
     function: Callable[..., Any]
@@ -47,7 +54,7 @@ class Declined(Exception):
     """The formula is known, but fusing it would not pay. The argument is the reason."""
 
 
-def _at(site: Site, function: Callable[..., Any], **arguments: Any) -> Fusion:
+def _replacing(site: Site, function: Callable[..., Any], **arguments: Any) -> Fusion:
     return Fusion(
         function, arguments, [site.root], list(site.steps), None, site.numbers, site.bypassed
     )
@@ -64,7 +71,7 @@ def row_norm(site: Site) -> Fusion | None:
         return None
     dims, eps, centered = means[0].detail, variance.constant, len(means) > 1
     xhat = formulas.normalised(site.x, dims, centered, eps)
-    roles = [pair for pair in _roles(site, xhat, dims) if centered or pair[1] is None]
+    roles = [pair for pair in _weights_and_biases(site, xhat, dims) if centered or pair[1] is None]
     if not roles:
         return None
     weight, bias = roles[0]
@@ -88,7 +95,9 @@ def row_norm(site: Site) -> Fusion | None:
     else:
         rounded = (example(node).dtype for node, form in site.steps.items() if form == xhat)
         arguments["round_before_scale"] = weight is not None and any(t in HALVES for t in rounded)
-    fusion = _at(site, functional.layer_norm if centered else functional.rms_norm, **arguments)
+    fusion = _replacing(
+        site, functional.layer_norm if centered else functional.rms_norm, **arguments
+    )
     fusion.order = None if order == sorted(order) else order
     return fusion
 
@@ -100,10 +109,10 @@ def activation(site: Site) -> Fusion | None:
         return None
     input: Any = site.input
     if example(input).dtype != (dtype := example(site.root).dtype):
-        if any(op and op.name == "cast" for op in map(read, site.steps)):
+        if any(op and op.name == "cast" for op in map(op_of, site.steps)):
             return None
-        input = Step(Tensor.to, (input, dtype))  # CUDA's autocast widens a power.
-    return _at(site, functional.activation, input=input, kind=kind)
+        input = Derived(Tensor.to, (input, dtype))  # CUDA's autocast widens a power.
+    return _replacing(site, functional.activation, input=input, kind=kind)
 
 
 def gate(site: Site) -> Fusion | None:
@@ -115,7 +124,9 @@ def gate(site: Site) -> Fusion | None:
     for operand in (site.uncast(up), up):
         dtype = torch.promote_types(example(site.input).dtype, example(operand).dtype)
         if dtype == example(site.root).dtype:
-            return _at(site, functional.gated_activation, gate=site.input, up=operand, kind=kind)
+            return _replacing(
+                site, functional.gated_activation, gate=site.input, up=operand, kind=kind
+            )
     return None
 
 
@@ -123,9 +134,9 @@ def frozen_batch_norm(site: Site) -> Fusion | None:
     """`x * scale + shift`, with one of each for a channel."""
     if example(site.input).ndim < 4 or example(site.input).dtype != example(site.root).dtype:
         return None
-    for scale, shift in _roles(site, site.x, (1,)):
+    for scale, shift in _weights_and_biases(site, site.x, (1,)):
         if scale is not None and shift is not None:
-            return _at(site, scale_and_shift, input=site.input, weight=scale, bias=shift)
+            return _replacing(site, scale_and_shift, input=site.input, weight=scale, bias=shift)
     return None
 
 
@@ -146,7 +157,7 @@ def kind_of(site: Site, up: Node | None = None) -> str | None:
     return None
 
 
-def _roles(site: Site, xhat: Any, dims: formulas.Dims) -> Iterator[tuple[Any, Any]]:
+def _weights_and_biases(site: Site, xhat: Any, dims: formulas.Dims) -> Iterator[tuple[Any, Any]]:
     """The weights and biases along `dims` for which the form is `xhat * weight + bias`."""
     shape = [size if dim in dims else 1 for dim, size in enumerate(example(site.input).shape)]
     for node in site.others:
@@ -159,10 +170,10 @@ def _roles(site: Site, xhat: Any, dims: formulas.Dims) -> Iterator[tuple[Any, An
 
 def _without_offset(site: Site, weight: Node) -> tuple[Node, float]:
     weight = site.uncast(weight)
-    op = read(weight)
+    op = op_of(weight)
     if op and op.name == "add" and not op.kwargs and not op.in_place:
         for tensor, offset in permutations(op.args[:2]):
-            if is_plain(tensor) and isinstance(offset, (int, float)):
+            if is_float_tensor(tensor) and isinstance(offset, (int, float)):
                 site.bypassed.append(weight)
                 return site.uncast(tensor), float(offset)
     return weight, 0.0
@@ -171,14 +182,14 @@ def _without_offset(site: Site, weight: Node) -> tuple[Node, float]:
 def _shape(input: Node, weight: Node | None, dims: Sequence[int]) -> Any:
     """`normalized_shape`, read when the graph runs."""
     if weight is not None and example(weight).ndim == len(dims):
-        return Step(getattr, (weight, "shape"))
-    return [Step(Tensor.size, (input, dim)) for dim in dims]
+        return Derived(getattr, (weight, "shape"))
+    return [Derived(Tensor.size, (input, dim)) for dim in dims]
 
 
-def _squeezed(parameter: Node | None, site: Site, dims: formulas.Dims) -> Node | Step | None:
+def _squeezed(parameter: Node | None, site: Site, dims: formulas.Dims) -> Node | Derived | None:
     if parameter is None or example(parameter).ndim == len(dims):
         return parameter
-    return Step(Tensor.reshape, (parameter, _shape(site.input, None, dims)))
+    return Derived(Tensor.reshape, (parameter, _shape(site.input, None, dims)))
 
 
 # ---- Calls ----
@@ -202,7 +213,7 @@ _CHANNEL_NORMS: dict[str, Any] = {
 
 
 def channel_norm(node: Node) -> Fusion | None:
-    op = read(node)
+    op = op_of(node)
     if op is None or op.name not in _CHANNEL_NORMS:
         return None
     names = _CHANNEL_NORMS[op.name][node.target is not getattr(torch.nn.functional, op.name, None)]
@@ -216,7 +227,7 @@ def channel_norm(node: Node) -> Fusion | None:
 def norm_then_activation(node: Node) -> Fusion | None:
     norm: Any
     kind: Any
-    if (op := read(node)) and op.name == "relu":
+    if (op := op_of(node)) and op.name == "relu":
         norm, kind = op.input, "relu"
     elif node.target is functional.activation and node.kwargs.get("bias") is None:
         norm, kind = node.kwargs["input"], node.kwargs["kind"]
@@ -253,10 +264,12 @@ def _half(node: Node | None) -> tuple[Node | None, int | None, list[Node]]:
     if node is None or node.target is not operator.getitem:
         return None, None, []
     source: Any = node.args[0]
-    op = read(source)
-    whole = op.input if op and op.name in ("chunk", "split") and not is_plain(source) else source
+    op = op_of(source)
+    whole = (
+        op.input if op and op.name in ("chunk", "split") and not is_float_tensor(source) else source
+    )
     part, all = example(node), example(whole)
-    if is_plain(whole) and part.ndim and same_sizes(part.stride(), all.stride()):
+    if is_float_tensor(whole) and part.ndim and same_sizes(part.stride(), all.stride()):
         *rows, width = part.shape
         for index in (0, 1):
             expected = [*rows, 2 * width, part.storage_offset() - index * width * part.stride(-1)]
@@ -281,7 +294,9 @@ def add_then_norm(node: Node) -> Fusion | None:
     if is_seen and example(summed).requires_grad:
         raise Declined("follows a sum whose gradient may be asked for")
     input, residual = sorted(operands, key=lambda addend: example(addend).dtype.itemsize)
-    in_play = [example(each).dtype for each in (node, *node.all_input_nodes) if is_plain(each)]
+    in_play = [
+        example(each).dtype for each in (node, *node.all_input_nodes) if is_float_tensor(each)
+    ]
     if example(residual).dtype != example(summed).dtype or (
         node.kwargs.get("round_before_scale") and example(input).dtype not in in_play
     ):
@@ -295,9 +310,9 @@ def add_then_norm(node: Node) -> Fusion | None:
 
 def addends(node: Any) -> tuple[Any, ...] | None:
     """The operands of a plain sum of two tensors of one shape."""
-    op = read(node)
+    op = op_of(node)
     if op and op.name == "add" and not op.kwargs and len(op.args) == 2:
-        return op.args if all(is_plain(a) and same_shape(a, node) for a in op.args) else None
+        return op.args if all(is_float_tensor(a) and same_shape(a, node) for a in op.args) else None
     return None
 
 

@@ -10,20 +10,20 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from warpnorm._fusing.dataflow import Dataflow
-from warpnorm._fusing.patterns import Declined, Fusion, Step
+from warpnorm._fusing.patterns import Declined, Derived, Fusion
 from warpnorm._fusing.sites import Site
-from warpnorm._fusing.spellings import read
-from warpnorm._fusing.values import example, inverse, is_plain, mix, widens
+from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.values import can_mix, example, inverse, is_float_tensor, widens
 
 # Ops that can go when nothing reads them any more.
-_IDLE = {"cast", "add", "size", "getattr", "getitem"}
+_REMOVABLE = {"cast", "add", "size", "getattr", "getitem"}
 
 
 def check_rounding(site: Site) -> None:
     """The kernels compute in float32 or wider, and round once. Coarser steps are the code's own."""
     input, output = example(site.input).dtype, example(site.root).dtype
     for node, form in site.steps.items():
-        dtype = example(node).dtype if is_plain(node) else input
+        dtype = example(node).dtype if is_float_tensor(node) else input
         is_usual = dtype in (input, output, torch.promote_types(input, torch.float32))
         if not is_usual or (form == site.x and not widens(input, dtype)):
             raise Declined(f"passes through {dtype}")
@@ -38,16 +38,16 @@ class Rewriter:
         operands = list(_operands(fusion.arguments))
         tensors = [node for node in operands if isinstance(example(node), Tensor)]
         tensors += fusion.results
-        if not all(map(is_plain, tensors)):
+        if not all(map(is_float_tensor, tensors)):
             raise Declined("has a tensor that no kernel reads")
-        if not mix(dtypes := {example(node).dtype for node in tensors}):
+        if not can_mix(dtypes := {example(node).dtype for node in tensors}):
             raise Declined(f"mixes {' and '.join(sorted(map(str, dtypes)))}")
         if len({example(node).device for node in tensors}) > 1:
             raise Declined("mixes devices")
         if any(node.users.keys() - merged for node in merged.difference(fusion.results)):
             raise Declined("has an intermediate value that is also used elsewhere")
         for node in merged:
-            if (op := read(node)) and op.in_place and not self.flow.may_overwrite(node, op.input):
+            if (op := op_of(node)) and op.in_place and not self.flow.may_overwrite(node, op.input):
                 raise Declined("works in place")
         if self._place(fusion) is None:
             raise Declined("has a result that is read before its operands exist")
@@ -92,7 +92,7 @@ class Rewriter:
             return node
 
         def build(value: Any) -> Any:
-            if isinstance(value, Step):
+            if isinstance(value, Derived):
                 return derive(value.function, *map_aggregate(value.args, build))
             return value
 
@@ -116,17 +116,17 @@ class Rewriter:
         sources = [source for node in merged for source in node.all_input_nodes]
         for node in reversed(merged):
             self._erase(node)
-        self._sweep(sources)
+        self._erase_unused(sources)
         return fused
 
     def _erase(self, node: Node) -> None:
         self.flow.forget(node)
         self.graph.erase_node(node)
 
-    def _sweep(self, nodes: list[Node]) -> None:
+    def _erase_unused(self, nodes: list[Node]) -> None:
         for node in nodes:
-            op = None if node.users or node not in self.flow else read(node)
-            if op and op.name in _IDLE and not op.in_place:
+            op = None if node.users or node not in self.flow else op_of(node)
+            if op and op.name in _REMOVABLE and not op.in_place:
                 nodes += node.all_input_nodes
                 self._erase(node)
 
@@ -143,7 +143,7 @@ def on_examples(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _operands(value: Any) -> Iterator[Node]:
     if isinstance(value, Node):
         yield value
-    elif isinstance(value, Step):
+    elif isinstance(value, Derived):
         yield from _operands(value.args)
     elif isinstance(value, (dict, list, tuple)):
         for item in value.values() if isinstance(value, dict) else value:

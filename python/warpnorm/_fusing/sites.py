@@ -11,8 +11,8 @@ from torch.fx.node import map_arg
 from warpnorm._fusing.algebra import Algebra, Form, Unsupported
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.formulas import ELEMENTWISE, REDUCTIONS, Dims, Reductions
-from warpnorm._fusing.spellings import Op, read
-from warpnorm._fusing.values import example, hint, is_plain, same_shape, widens
+from warpnorm._fusing.spellings import Op, op_of
+from warpnorm._fusing.values import example, hint, is_float_tensor, same_shape, widens
 
 _MAX_STEPS = 32
 _MAX_TENSORS = 3  # The input, a weight and a bias.
@@ -42,7 +42,7 @@ class Site:
 
     def uncast(self, node: Node) -> Node:
         """The operand before any cast that only widened it. The kernels do that on the fly."""
-        while (op := read(node)) and op.name == "cast" and is_plain(op.input):
+        while (op := op_of(node)) and op.name == "cast" and is_float_tensor(op.input):
             before, after = example(op.input), example(node)
             if before.device != after.device or not widens(before.dtype, after.dtype):
                 break
@@ -61,7 +61,7 @@ def sites(input: Node, flow: Dataflow) -> list[Site]:
         waiting.remove(node := min(waiting, key=flow.position.__getitem__))
         if walk.step(node):
             waiting.update(node.users)
-    roots = [node for node in reversed(walk.forms) if node is not input and is_plain(node)]
+    roots = [node for node in reversed(walk.forms) if node is not input and is_float_tensor(node)]
     return [walk.site(root) for root in roots if same_shape(root, input)]
 
 
@@ -74,7 +74,7 @@ class _Walk:
 
     def step(self, node: Node) -> bool:
         """Gives the node its form, if it has one."""
-        if (op := read(node)) is None:
+        if (op := op_of(node)) is None:
             return False
         self.numbers[node] = []
         try:
@@ -101,7 +101,7 @@ class _Walk:
                 return self.forms[source]
             if isinstance(value, (torch.SymInt, torch.SymFloat)):
                 return number(value)
-            if not is_plain(source) or value.device != input.device:
+            if not is_float_tensor(source) or value.device != input.device:
                 raise Unsupported
             return self.algebra.tensor(source)
 
@@ -109,7 +109,7 @@ class _Walk:
             return math.prod(number(input.size(dim)) for dim in dims)
 
         if op.name == "cast" and op.input in self.forms:
-            if not is_plain(node) or example(node).device != input.device:
+            if not is_float_tensor(node) or example(node).device != input.device:
                 raise Unsupported
             return self.forms[op.input]
         if op.name in REDUCTIONS and op.input in self.forms and same_shape(op.input, self.input):

@@ -42,7 +42,7 @@ def is_fused(node: object) -> bool:
     return isinstance(node, Node) and "fused" in node.meta
 
 
-def read(node: object) -> Op | None:
+def op_of(node: object) -> Op | None:
     """The op that the node runs, if it is torch's."""
     if not isinstance(node, Node):
         return None

@@ -18,12 +18,12 @@ def example(node: object) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
-def is_plain(node: object) -> bool:
+def is_float_tensor(node: object) -> bool:
     value = example(node)
     return isinstance(value, FakeTensor) and is_ordinary(value) and value.is_floating_point()
 
 
-def mix(dtypes: Iterable[torch.dtype]) -> bool:
+def can_mix(dtypes: Iterable[torch.dtype]) -> bool:
     """Whether one call of a fused op can have all these types."""
     return any(map(set(dtypes).issubset, _FAMILIES))
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from warpnorm import _recomputing, functional
 from warpnorm._fusing.patterns import Declined, Fusion
-from warpnorm._fusing.spellings import read
+from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import example
 from warpnorm._patching.calls import MADE_UP_SIZES
 from warpnorm._patching.recorder import invoke
@@ -23,7 +23,7 @@ from warpnorm._torch_internals import allows_saved_tensors_hooks, has_hooks
 ACROSS_MODULES = 'spans several modules, which torch.compile(model, backend="warpnorm") can fuse'
 
 
-def vet(fusion: Fusion) -> None:
+def veto(fusion: Fusion) -> None:
     """Lets through the fusions on guessed values that `activate` can check."""
     if set(fusion.numbers) & set(MADE_UP_SIZES):
         raise Declined("holds at one width only")
@@ -32,7 +32,7 @@ def vet(fusion: Fusion) -> None:
         raise Declined("follows a sum whose gradient may be asked for")
     if not root.meta.get("guessed"):
         return
-    ops = [op for op in map(read, fusion.steps) if op]
+    ops = [op for op in map(op_of, fusion.steps) if op]
     calls = [step for step in fusion.steps if step.target is invoke]
     operands: Any = [value for value in fusion.arguments.values() if isinstance(value, Node)]
     is_checkable = (

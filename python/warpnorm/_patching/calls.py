@@ -125,6 +125,6 @@ def fixed_sizes(module: nn.Module, rank: int) -> Iterator[dict[int, int]]:
                 yield dict(enumerate(shape, start))
 
 
-def made_up(layout: Layout, device: torch.device, fixed: dict[int, int]) -> Tensor:
+def made_up_tensor(layout: Layout, device: torch.device, fixed: dict[int, int]) -> Tensor:
     sizes = [fixed.get(dim, MADE_UP_SIZES[dim]) for dim in layout.order]
     return torch.empty(sizes, dtype=layout.dtype, device=device).permute(inverse(layout.order))

@@ -156,20 +156,20 @@ def new_patched(original: type, fuses: bool = True, recomputes: bool = False) ->
 # ---- Under torch.compile, which traces a plan's guards and so takes them over ----
 
 _patches: "weakref.WeakSet[Patch]" = weakref.WeakSet()
-_published = SimpleNamespace()
+_named_plans = SimpleNamespace()
 
 
 def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if (call := describe_call(args, kwargs)) is not None:
-        for name in _publish(type(module), *call):
-            if (result := getattr(_published, name)(module, args, kwargs)) is not NotImplemented:
+        for name in _name_plans(type(module), *call):
+            if (result := getattr(_named_plans, name)(module, args, kwargs)) is not NotImplemented:
                 while_compiling(_mark_fused_ops)
                 return result
     return _stock(module, args, kwargs)
 
 
 @constant_when_compiled
-def _publish(cls: type, *call: Any) -> tuple[str, ...]:
+def _name_plans(cls: type, *call: Any) -> tuple[str, ...]:
     """Names the plans for every patched module of the class.
 
     To take the module itself would tie the compiled code to it, and so compile each layer anew.
@@ -177,7 +177,7 @@ def _publish(cls: type, *call: Any) -> tuple[str, ...]:
     modules = [patch.module() for patch in list(_patches) if patch.fuses]
     plans = (plan_for(module, Call(*call)) for module in modules if type(module) is cls)  # type: ignore[arg-type]
     runs = {f"run_{id(plan)}": plan.run for plan in plans if plan and plan.fused}
-    vars(_published).update(runs)
+    vars(_named_plans).update(runs)
     return tuple(sorted(runs))
 
 

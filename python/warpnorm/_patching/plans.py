@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from warpnorm import functional
 from warpnorm._fusing import describe, fuse
-from warpnorm._fusing.spellings import is_fused, read
+from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._patching import activating, calls
 from warpnorm._patching.calls import Call
 from warpnorm._patching.recorder import Recorder, invoke
@@ -25,7 +25,7 @@ from warpnorm._torch_internals import FakeTensorMode, on_fake_tensors_only
 _MAX_PLANS = 512
 
 _SOURCE = """
-def serves(module):
+def fits(module):
     try:
         return {module_guards}
     except (AttributeError, KeyError):
@@ -45,10 +45,10 @@ def run(module, args, kwargs):
 
 @dataclass
 class Plan:
-    serves: Callable[[nn.Module], bool]
+    fits: Callable[[nn.Module], bool]
     run: Callable[[nn.Module, Any, Any], Any]  # NotImplemented if the guards fail.
     fused: list[str] = field(default_factory=list)
-    left: list[tuple[str, str]] = field(default_factory=list)  # Ops that remain, and why.
+    unfused: list[tuple[str, str]] = field(default_factory=list)  # Ops that remain, and why.
     refusal: str | None = None
     activations: Collection[str] = ()  # The children that it may compute without calling them.
     # If the forward is just a row norm: the names of its weight and bias, and the weight's offset.
@@ -61,15 +61,15 @@ _planning = threading.Lock()
 
 def plan_for(module: nn.Module, call: Call, *, always: bool = False) -> Plan | None:
     plans = _plans[type(module), call]
-    plan = next((plan for plan in plans if plan.serves(module)), None)
+    plan = next((plan for plan in plans if plan.fits(module)), None)
     if plan is None and (always or len(plans) < _MAX_PLANS):
-        with _planning, _apart():
+        with _planning, _isolated():
             plans.append(plan := _make(module, call))
     return plan
 
 
 @contextmanager
-def _apart() -> Iterator[None]:
+def _isolated() -> Iterator[None]:
     """On fake tensors, unseen by the caller's modes and transforms, and with no log of errors."""
     log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
     log.addFilter(quiet := lambda record: record.thread != thread)
@@ -87,11 +87,11 @@ def _make(module: nn.Module, call: Call) -> Plan:
     names: dict[str, Any] = {}
     unfused, refusal = None, None
     for fixed in calls.fixed_sizes(module, len(first.order)):
-        recorder = Recorder(calls.made_up(first, call.device, fixed), fixed)
+        recorder = Recorder(calls.made_up_tensor(first, call.device, fixed), fixed)
         recorder.sandbox.guards, recorder.sandbox.names = guards, names
         arguments = dict(call.arguments)
         for key, layout in layouts.items():
-            value = calls.made_up(layout, call.device, fixed)
+            value = calls.made_up_tensor(layout, call.device, fixed)
             arguments[key] = recorder.placeholder(calls.source_of(key), value)
         try:
             _record(recorder, module, arguments)
@@ -107,10 +107,10 @@ def _make(module: nn.Module, call: Call) -> Plan:
         if plan.fused:
             return plan
         unfused = unfused or plan
-        if not plan.left:
+        if not plan.unfused:
             break
     stock = Plan(*_generate(recorder, call, None), refusal=refusal)
-    return replace(stock, left=unfused.left, refusal=None) if unfused else stock
+    return replace(stock, unfused=unfused.unfused, refusal=None) if unfused else stock
 
 
 def _record(recorder: Recorder, module: nn.Module, arguments: dict[int | str, Any]) -> None:
@@ -129,9 +129,9 @@ def _record(recorder: Recorder, module: nn.Module, arguments: dict[int | str, An
 
 
 def _fused(recorder: Recorder, call: Call, fixed: dict[int, int]) -> Plan:
-    outcome = fuse(recorder.graph, vet=activating.vet, any_layout=_is_group_norms_result)
+    outcome = fuse(recorder.graph, veto=activating.veto, any_layout=_is_group_norms_result)
     for node in recorder.graph.nodes:
-        has_own_type = "out_dtype" in node.kwargs or ((op := read(node)) and op.name == "cast")
+        has_own_type = "out_dtype" in node.kwargs or ((op := op_of(node)) and op.name == "cast")
         if "sets_autocast" in node.meta and not has_own_type:
             raise Refusal("sets autocast for more than a norm")
     formulas, affine = list(map(describe, outcome.fused)), _affine(recorder)
@@ -139,7 +139,9 @@ def _fused(recorder: Recorder, call: Call, fixed: dict[int, int]) -> Plan:
         activating.check_when_run(node)
     runs = outcome.fused and recorder.is_runnable
     functions = _generate(recorder, call, fixed if runs else None)
-    return Plan(*functions, formulas, outcome.left, activations=recorder.activations, affine=affine)
+    return Plan(
+        *functions, formulas, outcome.unfused, activations=recorder.activations, affine=affine
+    )
 
 
 def _is_group_norms_result(node: Node) -> bool:
@@ -173,4 +175,4 @@ def _generate(recorder: Recorder, call: Call, fixed: dict[int, int] | None) -> t
         code = recorder.graph.python_code("self")
         source, names = code.src + source, names | code.globals
     exec(source, names)
-    return names["serves"], names["run"]
+    return names["fits"], names["run"]

@@ -18,13 +18,22 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from warpnorm._fusing import activation_kind
-from warpnorm._fusing.spellings import AUGMENTED, Op, read
-from warpnorm._fusing.values import example, is_plain
+from warpnorm._fusing.spellings import AUGMENTED, Op, op_of
+from warpnorm._fusing.values import example, is_float_tensor
 from warpnorm._patching.sandbox import Refusal, Sandbox
 from warpnorm._tensors import is_ordinary
 
-_PROPERTIES = {"dtype", "device", "ndim", "is_cuda", "is_cpu", "is_nested", "is_sparse", "layout"}
-_QUESTIONS = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size"}
+_TYPE_PROPERTIES = {
+    "dtype",
+    "device",
+    "ndim",
+    "is_cuda",
+    "is_cpu",
+    "is_nested",
+    "is_sparse",
+    "layout",
+}
+_TYPE_METHODS = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size"}
 
 
 class Value(Proxy):
@@ -34,8 +43,8 @@ class Value(Proxy):
 
     def __getattr__(self, name: str) -> Any:
         value = example(self.node)
-        if name in _PROPERTIES | _QUESTIONS:
-            return getattr(self.tracer.certain(self), name)
+        if name in _TYPE_PROPERTIES | _TYPE_METHODS:
+            return getattr(self.tracer.known_tensor(self), name)
         if name == "shape":
             return self.size()
         if name.startswith("_") or not callable(getattr(type(value), name, None)):
@@ -122,7 +131,7 @@ class Recorder(GraphAppendingTracer):
         operands: Any = self.create_arg(((self.placeholder(source, None), *args), kwargs))
         node = self.graph.call_function(invoke, *operands)
         input = node.args[1] if len(args) == 1 and not kwargs else None
-        if is_plain(input) and (kind := self._kind(child, source, example(input))):
+        if is_float_tensor(input) and (kind := self._kind(child, source, example(input))):
             guess = torch.empty_like(example(input))
             self.activations.add(name)
             node.meta["reads_as"] = lambda node: Op("activation", (node.args[1], kind), {}, False)
@@ -164,7 +173,7 @@ class Recorder(GraphAppendingTracer):
             node.meta["example_value"] = getattr(values[0], target)(*values[1:], **options)
         else:
             node.meta["example_value"] = target(*values, **options)
-        op = read(node)
+        op = op_of(node)
         if (
             op
             and op.name == "squeeze"
@@ -174,7 +183,7 @@ class Recorder(GraphAppendingTracer):
         return node
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if function.__name__ in _QUESTIONS:
+        if function.__name__ in _TYPE_METHODS:
             return getattr(args[0], function.__name__)()
         values: list[Any] = []
         map_aggregate((args, kwargs), values.append)
@@ -199,9 +208,9 @@ class Recorder(GraphAppendingTracer):
             return isinstance(value, kinds)
         if any(issubclass(kind, nn.Parameter) for kind in kinds):
             raise Refusal("branches on types")
-        return issubclass(Tensor, kinds) if self.certain(value) is not None else False
+        return issubclass(Tensor, kinds) if self.known_tensor(value) is not None else False
 
-    def certain(self, value: Value) -> Tensor:
+    def known_tensor(self, value: Value) -> Tensor:
         if value.node.meta.get("guessed"):
             raise Refusal("inspects what a child returns")
         if not isinstance(tensor := example(value.node), Tensor):

@@ -51,9 +51,9 @@ def examine(model: nn.Module, excluded: set[int], dry_run: bool) -> PatchReport:
 
 def _outcome(module: nn.Module, model: nn.Module, excluded: set[int]) -> tuple[Any, Any]:
     """What is fused in the module's own code, and why the rest is not. Either may be None."""
-    if survey.is_native(module):
+    if survey.is_warpnorm_module(module):
         return None, "is already a warpnorm module"
-    ops, gates = survey.notable_ops(module), survey.gates(module)
+    ops, gates = survey.mentioned_ops(module), survey.gates(module)
     if reason := "is excluded" if id(module) in excluded else survey.obstacle(module):
         return None, reason if ops or gates or isinstance(module, ScriptModule) else None
     if not ops and str(type(module).forward.__module__).startswith("torch.nn."):
@@ -64,7 +64,7 @@ def _outcome(module: nn.Module, model: nn.Module, excluded: set[int]) -> tuple[A
         if id(getattr(module, name)) in excluded:
             return None, f"has an excluded {name}"
     if plan.refusal is None:
-        left = (f"{op} {why}" for op, why in dict.fromkeys(plan.left))
+        left = (f"{op} {why}" for op, why in dict.fromkeys(plan.unfused))
         return " and ".join(dict.fromkeys(plan.fused)), "; ".join(left)
     if not (ops or gates):
         return None, None

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from warpnorm._fusing import NOTABLE
+from warpnorm._fusing import WHY_UNFUSED
 from warpnorm._patching.activating import is_wrapped
 from warpnorm._patching.calls import typical_call
 from warpnorm._patching.plans import Plan, plan_for
@@ -23,7 +23,7 @@ from warpnorm._torch_internals import children_of
 _ORDERS = ((0, 1, 2), (0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 2, 3, 4))
 
 
-def is_native(module: nn.Module) -> bool:
+def is_warpnorm_module(module: nn.Module) -> bool:
     """Whether the module is one of warpnorm.nn's."""
     return any(base.__module__.startswith("warpnorm.nn") for base in type(module).__mro__)
 
@@ -62,11 +62,11 @@ def typical_plan(module: nn.Module, model: nn.Module) -> Plan:
 # ---- Code that cannot be traced can still be read. That decides what is reported. ----
 
 
-def notable_ops(module: nn.Module) -> list[str]:
+def mentioned_ops(module: nn.Module) -> list[str]:
     """torch's norms and activations that the module's own code may call."""
     names = set().union(*_mentions(module)) - children_of(module).keys()
     held = (getattr(value, "__name__", "") for value in vars(module).values() if callable(value))
-    return sorted(NOTABLE.keys() & {name.rstrip("_") for name in (*names, *held)})
+    return sorted(WHY_UNFUSED.keys() & {name.rstrip("_") for name in (*names, *held)})
 
 
 def gates(module: nn.Module) -> list[str]:
@@ -77,7 +77,7 @@ def gates(module: nn.Module) -> list[str]:
         if any({name, "*"} <= names for names in _mentions(module))
         and child is not None
         and is_bare(child)
-        and {"relu", "gelu", "silu", "erf", "tanh", "sigmoid"}.intersection(notable_ops(child))
+        and {"relu", "gelu", "silu", "erf", "tanh", "sigmoid"}.intersection(mentioned_ops(child))
     ]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from warpnorm._patching.survey import is_native, obstacle, typical_plan
+from warpnorm._patching.survey import is_warpnorm_module, obstacle, typical_plan
 from warpnorm._torch_internals import is_in_backward
 from warpnorm._watching.features import CHANNEL_NORMS, feature_dim
 from warpnorm._watching.report import NonFinite, NormHistory, WatchReport
@@ -59,7 +59,7 @@ class Watcher:
         if is_norm and inputs and inputs[0].numel():
             history = self.report.norms.setdefault(name, NormHistory())
             if not recomputing:
-                terms = inputs if is_native(module) and len(inputs) == 2 else inputs[:1]
+                terms = inputs if is_warpnorm_module(module) and len(inputs) == 2 else inputs[:1]
                 norm_input = torch.stack([term.detach().double() for term in terms]).sum(0)
             if inputs[0].requires_grad and torch.is_grad_enabled():
                 self._record_gradient(history, inputs[0])
