@@ -1,5 +1,6 @@
 """Fixtures that run a test on each backend. Select with `-m gpu` or `-m "not host_runner"`."""
 
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -21,6 +22,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 INSTRUCTION_SETS = list(torch.ops.warpnorm._instruction_sets())
+if "WARPNORM_TEST_ARM" in os.environ:
+    import arm_runner
+
+    INSTRUCTION_SETS = [arm_runner.start(os.environ["WARPNORM_TEST_ARM"])]
 HOST_RUNNER = [pytest.param("host_runner", marks=pytest.mark.host_runner)]
 # The host runner with approximate instructions at each end of their error, and what runs there.
 ERRING = [

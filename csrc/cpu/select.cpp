@@ -2,7 +2,9 @@
 
 #include <ATen/Version.h>
 #include <c10/util/Exception.h>
+#include <c10/util/env.h>
 #include <dlfcn.h>
+#include <sys/auxv.h>
 
 #include <atomic>
 #include <deque>
@@ -13,39 +15,52 @@ namespace warpnorm::cpu {
 namespace baseline {
 extern const Kernels kernels;
 }
+// A build may leave these out, and then their addresses are null.
 namespace avx2 {
-extern const Kernels kernels;
+[[gnu::weak]] extern const Kernels kernels;
 }
 namespace avx512 {
-extern const Kernels kernels;
+[[gnu::weak]] extern const Kernels kernels;
 }
 namespace avx512_bf16 {
-extern const Kernels kernels;
+[[gnu::weak]] extern const Kernels kernels;
+}
+namespace neon_bf16 {
+[[gnu::weak]] extern const Kernels kernels;
 }
 
 namespace {
 
 std::vector<KernelSet> detect() {
-  std::vector<KernelSet> sets = {{"baseline", &baseline::kernels, &baseline::kernels}};
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-  sets.push_back({"avx2", &avx2::kernels, &baseline::kernels});
-  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-      !__builtin_cpu_supports("avx512vl")) {
-    return sets;
-  }
-  sets.push_back({"avx512", &avx512::kernels, &baseline::kernels});
-  if (!__builtin_cpu_supports("avx512bf16")) return sets;
-  sets.push_back({"avx512_bf16", &avx512_bf16::kernels, &baseline::kernels});
+  std::vector<KernelSet> sets;
+  const auto offer = [&](const char* name, const Kernels* kernels, bool supported) {
+    if (kernels != nullptr && supported) sets.push_back({name, kernels, &baseline::kernels});
+  };
+  offer("baseline", &baseline::kernels, true);
+#if defined(__x86_64__)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  offer("avx2", &avx2::kernels, has_avx2);
+  offer("avx512", &avx512::kernels, has_avx512);
+  offer("avx512_bf16", &avx512_bf16::kernels, has_avx512 && __builtin_cpu_supports("avx512bf16"));
+#elif defined(__aarch64__)
+  offer("neon_bf16", &neon_bf16::kernels, (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0);
 #endif
   return sets;
 }
 
 const KernelSet* preferred() {
   const auto& sets = instruction_sets();
+#ifdef __aarch64__
+  // torch's own capability speaks only of SVE there.
+  return c10::utils::get_env("ATEN_CPU_CAPABILITY") == "default" ? &sets.front() : &sets.back();
+#else
   const std::string capability = at::get_cpu_capability();
   if (capability == "AVX512") return &sets.back();
-  return capability == "AVX2" && sets.size() > 1 ? &sets[1] : &sets.front();
+  const bool use_avx2 = capability == "AVX2" && sets.size() > 1 && sets[1].name == "avx2";
+  return use_avx2 ? &sets[1] : &sets.front();
+#endif
 }
 
 std::atomic<const KernelSet*>& current() {

@@ -43,14 +43,18 @@ struct BFloat16 {
     constexpr Words kSource = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
     return bit_cast<Floats>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bit_cast<__m128i>(v)),
                                                 bit_cast<__m256i>(kSource)));
+#elif defined(__aarch64__)
+    return bit_cast<Floats>(vshll_n_u16(v, 16));
 #else
     return bit_cast<Floats>(zero_extend(v) << 16);
 #endif
   }
 
   static WARPNORM_INLINE Shorts narrow(Floats v) {
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__)
     return bit_cast<Shorts>(_mm512_cvtneps_pbh(v));
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+    return bit_cast<Shorts>(vcvt_bf16_f32(v));
 #else
     const auto word = bit_cast<Words>(v);
     const Words rounded = word + 0x7fff + (word >> 16 & 1);
@@ -67,6 +71,8 @@ struct Float16 {
     return _mm512_cvtph_ps(bit_cast<__m256i>(v));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(bit_cast<__m128i>(v));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(vreinterpret_f16_u16(v));
 #else
     const Words word = zero_extend(v), shifted = (word & 0x7fff) << 13;
     const auto normal = shifted + (112U << 23);
@@ -83,6 +89,8 @@ struct Float16 {
     return bit_cast<Shorts>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
     return bit_cast<Shorts>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+    return vreinterpret_u16_f16(vcvt_f16_f32(v));
 #else
     const Floats size = Math<float>::abs(v);
     const auto word = bit_cast<Words>(size);

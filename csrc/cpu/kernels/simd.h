@@ -10,8 +10,10 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "core/operands.h"
@@ -57,6 +59,12 @@ WARPNORM_INLINE V fma(V a, V b, V c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Doubles>) {
+    return vfmaq_f64(c, a, b);
+  } else {
+    return vfmaq_f32(c, a, b);
+  }
 #else
   return a * b + c;
 #endif
