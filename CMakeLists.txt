@@ -4,6 +4,13 @@
 cmake_minimum_required(VERSION 3.24)
 project(warpnorm LANGUAGES CXX)
 
+# The ops share torch's threads through GNU OpenMP. clang would bring a second runtime.
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR
+    "warpnorm: the compiler is ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}. "
+    "Use g++ 11 or later: configure a new build folder with -DCMAKE_CXX_COMPILER=g++")
+endif()
+
 option(WARPNORM_CUDA "Build the CUDA kernels, for CMAKE_CUDA_ARCHITECTURES or the GPUs present" OFF)
 
 include(cmake/warpnormTorch.cmake)

@@ -1,13 +1,16 @@
 """Builds libwarpnorm and its Python bindings from the sources and flags in csrc/build.json."""
 
+import copy
 import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from setuptools import Extension, find_packages, setup
@@ -16,12 +19,44 @@ from torch.utils import cpp_extension
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
 BUILD = json.loads((CSRC / "build.json").read_text())
-INCLUDE = [str(CSRC / folder) for folder in BUILD["include"]]
+INCLUDE = [f"csrc/{folder}" for folder in BUILD["include"]]
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+OLDEST_GCC = 11
+
+NINJA_RULE = """\
+rule compile
+  command = $compiler -MD -MF $out.d -c $in -o $out
+  description = $out
+  depfile = $out.d
+  deps = gcc
+"""
+
+
+class Job(NamedTuple):
+    source: str
+    target: str
+    compiler: list[str]  # With its flags.
 
 
 def sources(part: str) -> list[str]:
     paths = (path for pattern in BUILD[part]["sources"] for path in CSRC.glob(pattern))
     return sorted(str(path.relative_to(ROOT)) for path in paths)
+
+
+def check_compiler() -> None:
+    """The ops share torch's threads through GNU OpenMP. clang would bring a second runtime."""
+    remedy = f"Use g++ {OLDEST_GCC} or later, as in: CC=gcc CXX=g++ pip install ."
+    if shutil.which(CXX[0]) is None:
+        raise SystemExit(f"warpnorm: the compiler {CXX[0]} was not found. {remedy}")
+    listing = subprocess.check_output([*CXX, "-dM", "-E", "-xc++", os.devnull], text=True)
+    macros = dict(re.findall(r"#define (\w+) (.*)", listing))
+    if "__clang__" in macros:
+        cause = "is clang, whose OpenMP runtime cannot share torch's threads"
+    elif int(macros["__GNUC__"]) < OLDEST_GCC:
+        cause = f"is g++ {macros['__GNUC__']}"
+    else:
+        return
+    raise SystemExit(f"warpnorm: the compiler {shlex.join(CXX)} {cause}. {remedy}")
 
 
 def cuda_home() -> str | None:
@@ -54,6 +89,17 @@ def reason_for_no_cuda() -> str | None:
     return reason
 
 
+def instruction_sets() -> dict[str, list[str]]:
+    """The flags of each build of the CPU kernels."""
+    portable, others = BUILD["cpu"]["portable"], BUILD["cpu"].get(platform.machine(), {})
+    names = os.environ.get("WARPNORM_INSTRUCTION_SETS", "").split() or others
+    for name in names:
+        if name not in portable | others:
+            known = ", ".join(portable | others)
+            raise SystemExit(f"warpnorm: WARPNORM_INSTRUCTION_SETS takes {known}, but has {name!r}")
+    return portable | {name: flags for name, flags in others.items() if name in names}
+
+
 def library(with_cuda: bool) -> Extension:
     """libwarpnorm: the ops, with no Python in them."""
     make = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
@@ -62,7 +108,6 @@ def library(with_cuda: bool) -> Extension:
         sources("host") + (sources("cuda") if with_cuda else []),
         include_dirs=list(INCLUDE),
         define_macros=[("WARPNORM_WITH_CUDA", None)] if with_cuda else [],
-        extra_compile_args={"cxx": BUILD["host"]["flags"][:], "nvcc": BUILD["cuda"]["flags"][:]},
         extra_link_args=[
             *BUILD["link"],
             "-Wl,-soname,libwarpnorm.so",
@@ -75,7 +120,39 @@ def library(with_cuda: bool) -> Extension:
     return extension
 
 
-class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)):  # type: ignore[misc]
+def cxx(*flags: str) -> list[str]:
+    """The user's flags come last, so that they can override the build's."""
+    own = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CXXFLAGS"))
+    return [*CXX, "-fPIC", "-DNDEBUG", "-Wall", *flags, *shlex.split(own)]
+
+
+def nvcc(*flags: str) -> list[str]:
+    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+    usual = [*cpp_extension.COMMON_NVCC_FLAGS, *cpp_extension._get_cuda_arch_flags()]
+    return [f"{cpp_extension.CUDA_HOME}/bin/nvcc", *host, "-Xcompiler=-fPIC", *usual, *flags]
+
+
+def compile_all(jobs: list[Job], folder: Path) -> None:
+    """Compiles what is stale. One pool keeps every core busy, where torch's would be one a part."""
+
+    def path(text: object) -> str:
+        return re.sub(r"[$ :]", r"$\g<0>", str(text))
+
+    lines = [f"builddir = {path(folder)}", NINJA_RULE]
+    for job in jobs:
+        lines.append(f"build {path(job.target)}: compile {path(job.source)}")
+        lines.append(f"  compiler = {shlex.join(job.compiler).replace('$', '$$')}")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+    cpp_extension.verify_ninja_availability()
+    count = os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))
+    if subprocess.call(["ninja", "-f", folder / "build.ninja", f"-j{count}"]):
+        raise SystemExit("warpnorm: compiling failed, with the errors above")
+
+
+class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True, use_ninja=False)):  # type: ignore[misc]
+    """torch checks the toolkit, `compile_all` compiles, and setuptools links."""
+
     def finalize_options(self) -> None:
         super().finalize_options()
         self.force = True  # ninja decides what is stale: it also knows the headers and the flags.
@@ -83,6 +160,7 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         self.build_temp += f"-torch{torch.__version__}"
 
     def run(self) -> None:
+        check_compiler()
         print("warpnorm:", f"building for the CPU only: {NO_CUDA}" if NO_CUDA else "with CUDA")
         super().run()
         package = Path(self.get_ext_fullpath("warpnorm._C")).parent
@@ -97,25 +175,31 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         (package / "_build.json").write_text(json.dumps(record))
 
     def build_extension(self, extension: Extension) -> None:
+        library, bindings = [*self.jobs(LIBRARY), *self.kernel_jobs()], [*self.jobs(BINDINGS)]
         if extension is LIBRARY:
-            extension.extra_objects = self.compile_cpu_kernels()
+            compile_all(library + bindings, Path(self.build_temp))
+            objects = [job.target for job in library]
         else:
-            extension.extra_objects = [self.get_ext_fullpath(LIBRARY.name)]
-        super().build_extension(extension)
+            objects = [*(job.target for job in bindings), self.get_ext_fullpath(LIBRARY.name)]
+        linked = copy.copy(extension)
+        linked.sources, linked.extra_objects = [], objects
+        super().build_extension(linked)
 
-    def compile_cpu_kernels(self) -> list[str]:
-        """Compiles the same sources once for each instruction set."""
-        cpu = BUILD["cpu"]
-        objects: list[Any] = []
-        for name, flags in (cpu["portable"] | cpu.get(platform.machine(), {})).items():
-            objects += self.compiler.compile(
-                sources("cpu"),
-                output_dir=f"{self.build_temp}/{name}",
-                include_dirs=INCLUDE,
-                macros=[("WARPNORM_ISA", name)],
-                extra_postargs=cpu["flags"] + flags,
-            )
-        return objects
+    def jobs(self, extension: Extension) -> Iterator[Job]:
+        shared = [f"-I{folder}" for folder in (*extension.include_dirs, *self.include_dirs)]
+        shared += [f"-D{name}" for name, _ in extension.define_macros]
+        for source in map(str, extension.sources):
+            compiler, part = (nvcc, "cuda") if source.endswith(".cu") else (cxx, "host")
+            target = f"{self.build_temp}/{source}.o"
+            yield Job(source, target, compiler(*shared, *BUILD[part]["flags"]))
+
+    def kernel_jobs(self) -> Iterator[Job]:
+        """The same sources once for each instruction set."""
+        shared = [*(f"-I{folder}" for folder in INCLUDE), *BUILD["cpu"]["flags"]]
+        for name, flags in INSTRUCTION_SETS.items():
+            compiler = cxx(*shared, *flags, f"-DWARPNORM_ISA={name}")
+            for source in sources("cpu"):
+                yield Job(source, f"{self.build_temp}/{name}/{source}.o", compiler)
 
     def copy_extensions_to_source(self) -> None:
         (ROOT / "python/warpnorm/lib").mkdir(exist_ok=True)
@@ -124,6 +208,7 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
 
 if torch.__version__ < "2.11.0.dev0":
     raise SystemExit(f"warpnorm needs torch 2.11 or later, but found {torch.__version__}")
+INSTRUCTION_SETS = instruction_sets()
 NO_CUDA = reason_for_no_cuda()
 if not NO_CUDA:
     cpp_extension.CUDA_HOME = cuda_home()
@@ -132,7 +217,6 @@ BINDINGS = cpp_extension.CppExtension(
     "warpnorm._C",
     ["csrc/bindings.cpp"],
     include_dirs=list(INCLUDE),
-    extra_compile_args=BUILD["host"]["flags"][:],
     runtime_library_dirs=["$ORIGIN/lib"],
 )
 

@@ -157,3 +157,19 @@ def test_import_under_another_torch_names_both_versions_and_the_remedy(tmp_path)
 def test_a_cuda_build_that_cannot_be_made_is_refused(choice, message):
     no_gpu = {"CUDA_VISIBLE_DEVICES": "", "TORCH_CUDA_ARCH_LIST": None, "WARPNORM_CUDA": choice}
     assert message in run(sys.executable, "setup.py", "--version", fails=True, cwd=ROOT, **no_gpu)
+
+
+def test_an_unknown_instruction_set_is_refused():
+    command = sys.executable, "setup.py", "--version"
+    printed = run(*command, fails=True, cwd=ROOT, WARPNORM_INSTRUCTION_SETS="baseline mmx")
+    assert "WARPNORM_INSTRUCTION_SETS takes baseline, " in printed and "has 'mmx'" in printed
+
+
+@pytest.mark.parametrize(
+    ("macros", "cause"), [("-D__clang__=1", "is clang"), ("-U__GNUC__ -D__GNUC__=10", "is g++ 10")]
+)
+def test_a_compiler_that_cannot_work_is_refused_before_anything_is_built(macros, cause, tmp_path):
+    command = sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path
+    printed = run(*command, fails=True, cwd=ROOT, CXX=f"g++ {macros}")
+    assert cause in printed and "Use g++ 11 or later" in printed
+    assert not list(tmp_path.iterdir())
