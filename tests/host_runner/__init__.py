@@ -1,4 +1,4 @@
-"""Runs nvcc's PTX and host code for the CUDA kernels on the CPU. See docs/cuda.md.
+"""Runs nvcc's PTX and host code for the CUDA kernels on the CPU. See docs/cuda-kernels.md.
 
 with host_runner.load().serving(order="reverse") as launches:
     warpnorm.layer_norm(x, (768,))  # x is a CPU tensor
