@@ -14,17 +14,24 @@ from fnmatch import fnmatch
 from itertools import product
 from pathlib import Path
 
+from harness import allocator
+
+if __name__ == "__main__":
+    allocator.restart_as_asked()
+
 import torch
 
 from harness import environment, report
-from harness.cases import DTYPES, LAYOUTS, MODES, OPS, Case, Shape
+from harness.cases import DTYPES, LAYOUTS, MODES, Case, Shape
 from harness.contenders import PEERS
 from harness.measure import WrongResult, measure
-from harness.results import ONNX_RUNTIME, Run
+from harness.ops import OPS
+from harness.results import ONNX_RUNTIME, STEADY, Run
 
 # Few, because torch.compile takes seconds over each.
 QUICK_OPS = ("layer_norm", "rms_norm", "swiglu")
 QUICK_SHAPES = {"cpu": (512, 768), "cuda": (32768, 4096)}
+PATIENCE = 30
 
 
 def shape(text: str) -> Shape:
@@ -35,9 +42,10 @@ def shape(text: str) -> Shape:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[allocator.PARSER])
     add = parser.add_argument
     add("--quick", action="store_true", help="a few cases, in under a minute")
+    add("--full", action="store_true", help="more shapes for each op; takes over an hour")
     add("--op", nargs="+", help=f"names, or patterns such as '*rms_norm', of: {', '.join(OPS)}")
     add("--shape", nargs="+", type=shape, help="such as 512x768 or 2x320x64x64, in the grid or not")
     add("--dtype", nargs="+", choices=DTYPES, help="default: fp32, bf16, and fp16 on a GPU")
@@ -47,6 +55,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
     add("--peers", nargs="*", choices=PEERS, help="default: those installed, but for onnxruntime")
     add("--seconds", type=float, default=0.3, help="time for each case; default: %(default)s")
+    add(
+        "--patience",
+        type=float,
+        metavar="SECONDS",
+        help=f"how long to keep timing a case whose noise is {STEADY:.0%}% or more; "
+        f"default: {PATIENCE} times --seconds",
+    )
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--plot", type=Path, metavar="FILE", help="draw the speed-ups (needs matplotlib)")
     add("--load", type=Path, metavar="FILE", help="print saved results, and measure nothing")
@@ -65,13 +80,16 @@ def select_cases(options: argparse.Namespace, device: str) -> Iterator[Case]:
     for op in OPS.values():
         if not any(fnmatch(op.name, pattern) for pattern in patterns):
             continue
-        shapes = op.grid.shapes + (op.grid.gpu_shapes if on_gpu else ())
+        if not set(options.mode) & set(op.modes):
+            continue
+        shapes = op.grid.shapes + (op.grid.more_shapes if options.full else ())
+        shapes += op.grid.gpu_shapes if on_gpu else ()
         if options.quick:
             shapes = (QUICK_SHAPES[device],) if op.grid.ranks == (2,) else shapes[:1]
         for size, dtype, layout in product(
             options.shape or shapes, options.dtype or dtypes, options.layout
         ):
-            if len(size) in op.grid.ranks and layout in op.grid.layouts:
+            if len(size) in op.grid.ranks and layout in op.grid.layouts and dtype in op.grid.dtypes:
                 yield Case(op, size, dtype, layout, device)
 
 
@@ -123,8 +141,11 @@ def plan(options: argparse.Namespace) -> tuple[Run, list[Case]]:
         check_format(options.plot)
     if options.load:
         return load(options.load), []
-    if not 0 <= options.seconds < math.inf:
-        raise ValueError(f"--seconds must be finite and at least 0, but is {options.seconds}")
+    if options.patience is None:
+        options.patience = PATIENCE * options.seconds
+    for flag, value in (("--seconds", options.seconds), ("--patience", options.patience)):
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{flag} must be finite and at least 0, but is {value}")
     if options.threads < 1:
         raise ValueError(f"--threads must be at least 1, but is {options.threads}")
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -133,7 +154,9 @@ def plan(options: argparse.Namespace) -> tuple[Run, list[Case]]:
     torch.set_num_threads(options.threads)
     peers, cases = select_peers(options, device), list(select_cases(options, device))
     if not cases:
-        raise ValueError("none of the chosen ops takes a shape of that rank in that layout")
+        raise ValueError(
+            "none of the chosen ops takes a shape of that rank in that layout, dtype and mode"
+        )
     for case in cases:
         check_case(case)
     return Run(device, peers, environment.describe(device, peers)), cases
@@ -159,7 +182,9 @@ def main() -> None:
     try:
         for number, case in enumerate(cases, 1):
             status(f"case {number} of {len(cases)}: {case.op.name}")
-            results = list(measure(case, options.mode, run.peers, options.seconds))
+            results = list(
+                measure(case, options.mode, run.peers, options.seconds, options.patience)
+            )
             status("")
             run.results.extend(results)
             print(*(report.line(run, result) for result in results), sep="\n", flush=True)

@@ -64,6 +64,8 @@ def test_every_op_is_measured_and_saved_results_print_the_same(run, benchmark_sc
     results = json.loads(saved.read_text())["results"]
     assert {result["op"] for result in results} == set(benchmark_script.OPS)
     assert all(set(result["times"]) == {"warpnorm", "eager", "limit"} for result in results)
+    by_op = printed.partition("by op")[2]
+    assert all(f"\n{name} " in by_op for name in benchmark_script.OPS)
     assert run("--load", saved, "--plot", picture) == printed
     assert picture.read_bytes().startswith(b"\x89PNG")
 
@@ -120,6 +122,8 @@ def test_a_failing_peer_is_only_reported(run, benchmark_script, monkeypatch):
         ("--op batch_norm --shape 1x4x1x1", "batch_norm cannot take --shape 1x4x1x1"),
         ("--op relu --shape 9999999999x9999999999", "relu cannot take --shape"),
         ("--seconds nan", "--seconds must be finite"),
+        ("--patience -1", "--patience must be finite and at least 0"),
+        ("--op batch_norm_eval --mode forward+backward", "dtype and mode"),
         ("--plot results.doc", "cannot draw a .doc file"),
         ("--load missing.json", "missing.json"),
         ("--json missing/results.json", "cannot write missing/results.json"),

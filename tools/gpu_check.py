@@ -144,9 +144,10 @@ def benchmark(context: Context) -> bool:
     headline, grid = "32768x4096 16x320x128x128", "1x4096 524288x128 32768x16384 4096x65536"
     if context.rehearse:
         headline = grid = REHEARSAL_SHAPES
+    others = "layer_norm add_layer_norm rms_norm add_rms_norm gelu weight_norm"
     runs = {
         "headline": f"--op layer_norm rms_norm swiglu group_norm_silu --shape {headline}",
-        "shapes": f"--op *layer_norm *rms_norm gelu weight_norm --peers eager --shape {grid}",
+        "shapes": f"--op {others} --peers eager --shape {grid}",
     }
     common = "--dtype bf16 --seconds 0.05"
     outcomes = [context.benchmark(name, f"{options} {common}") for name, options in runs.items()]

@@ -92,7 +92,7 @@ def select_cases(options: argparse.Namespace) -> Iterator[Untouched]:
         if any(fnmatch(op.name, pattern) for pattern in options.op):
             shapes = options.shape or op.grid.gpu_shapes or op.grid.shapes
             for shape, dtype, layout in product(shapes, options.dtype, op.grid.layouts):
-                if len(shape) in op.grid.ranks:
+                if len(shape) in op.grid.ranks and dtype in op.grid.dtypes:
                     yield Untouched(op, shape, dtype, layout, "cpu")
 
 

@@ -9,7 +9,8 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
 
 import host_runner  # noqa: E402
-from harness.cases import DTYPES, MODES, OPS, Case  # noqa: E402
+from harness.cases import DTYPES, MODES, Case  # noqa: E402
+from harness.ops import OPS  # noqa: E402
 from harness.workload import Workload  # noqa: E402
 from host_runner import H100, Launch, short_name  # noqa: E402
 

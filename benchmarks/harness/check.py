@@ -10,15 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cases import Function, Operand
+from .cases import DTYPES, Case, Check, Function, Operand
 from .workload import Workload, as_tuple
 
 SAMPLE_ELEMENTS = 1 << 18  # small enough to stay in cache as float64
 MIN_SAMPLE_SLICES = 8
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    return 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
 
 
 class Reference:
@@ -82,3 +78,29 @@ class Reference:
             wrong, size = (self.largest(x, axis) for x in (got - expected, expected))
             errors.append((wrong / size.clamp(min=1)).max())
         return torch.stack(errors).max().item()
+
+
+class Judge:
+    """Finds the error of any contender in one case."""
+
+    def __init__(self, case: Case, workload: Workload) -> None:
+        self.check = case.op.check or Check(case.op.stock)
+        usual = 1e-5 if case.dtype == "fp32" else torch.finfo(DTYPES[case.dtype]).eps
+        self.tolerance = self.check.tolerance or usual
+        self.shared = None if self.check.choice else Reference(self.check.definition, workload)
+
+    def error(self, function: Function, workload: Workload) -> float:
+        """`workload` is the case's, or a copy of it."""
+
+        def run(values: list[Any]) -> tuple[Tensor, ...]:
+            torch.manual_seed(1)
+            return as_tuple(workload.with_values(values).bind(function)())
+
+        reference = self.shared
+        if self.check.choice:
+            choice = Operand(self.check.choice(run, workload.values), workload.operands[0].axis)
+            chosen = replace(workload, operands=[*workload.operands, choice])
+            reference = Reference(self.check.definition, chosen)
+        assert reference is not None
+        results = run(workload.values)
+        return reference.error(self.check.decode(*results) if self.check.decode else results)

@@ -14,8 +14,9 @@ import torch
 
 import warpnorm
 
-from .cases import OPS
+from . import allocator
 from .contenders import PEERS, eager_operators
+from .ops import OPS
 
 # Variables that change which kernels run, or how threads and memory behave.
 SETTINGS = (
@@ -25,6 +26,7 @@ SETTINGS = (
     "MKL_ENABLE",
     "OMP_",
     "MALLOC_",
+    "GLIBC_TUNABLES",
     "THP_MEM",
     "TORCH_DISABLE_NATIVE",
     "TORCH_NATIVE",
@@ -48,6 +50,7 @@ def describe(device: str, peers: Sequence[str]) -> dict[str, Any]:
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "instruction_set": torch.ops.warpnorm._cpu_kernels(),
+        "allocator": allocator.in_use(),
         "huge_pages": read("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
         "settings": {name: os.environ[name] for name in os.environ if name.startswith(SETTINGS)},
         "versions": versions | {"python": platform.python_version()},

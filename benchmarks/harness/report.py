@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
-from .results import LIMIT, ONNX_RUNTIME, OURS, Result, Run
+from .results import LIMIT, ONNX_RUNTIME, OURS, STEADY, Result, Run
 
 Groups = dict[tuple[str, str], list[Result]]  # keyed by a caption and a mode
 
@@ -24,12 +24,13 @@ def ratio(value: float | None) -> str:
 def title(run: Run) -> str:
     facts = run.environment
     detail = f", {facts['threads']} threads, {facts['instruction_set']}"
+    detail += f", {facts.get('allocator', 'default')} allocators"
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     return f"{facts['hardware']}{detail if run.device == 'cpu' else ''}; {versions}"
 
 
 def columns(op: str, size: str, dtype: str, mode: str, figures: Sequence[str]) -> str:
-    return f"{op:<19}{size:<19}{dtype:<6}{mode:<8}" + "".join(f"{x:>12}" for x in figures)
+    return f"{op:<28}{size:<19}{dtype:<6}{mode:<8}" + "".join(f"{x:>12}" for x in figures)
 
 
 def heading(run: Run) -> str:
@@ -65,6 +66,13 @@ def families(run: Run) -> Groups:
     return groups
 
 
+def ops(run: Run) -> Groups:
+    groups = defaultdict(list)
+    for result in run.results:
+        groups[result.op, result.mode].append(result)
+    return groups
+
+
 def fp32_forward_by_size(run: Run) -> Groups:
     groups = defaultdict(list)
     for result in run.results:
@@ -94,12 +102,12 @@ def comparison(
         yield from rows
 
 
-def losses(run: Run) -> Iterator[str]:
+def losses(run: Run) -> Iterator[tuple[Result, str, float]]:
+    """Each case that a peer wins, with that peer and our speed-up over it."""
     for result in run.results:
         for rival in (result.best_peer, ONNX_RUNTIME):
             if rival and (speedup := result.speedup(rival)) and speedup < 1:
-                noise = max(result.times[name].noise for name in (OURS, rival))
-                yield f"  {result.label}: {ratio(speedup)} {rival} (noise {noise:.0%})"
+                yield result, rival, speedup
 
 
 def summary(run: Run) -> str:
@@ -111,10 +119,16 @@ def summary(run: Run) -> str:
     lines = [
         *comparison(*limit, LIMIT, "{:.0%}".format),
         *comparison("Speed-up over ONNX Runtime", groups, ONNX_RUNTIME, ratio),
+        *comparison("Speed-up over the best peer, by op", ops(run), None, ratio),
         *comparison("Speed-up over the best peer", groups, None, ratio),
     ]
     if slower := list(losses(run)):
-        lines += ["\nSlower than a peer:", *slower]
+        lines.append("\nSlower than a peer:")
+        for result, rival, speedup in slower:
+            lines.append(f"  {result.label}: {ratio(speedup)} {rival} (noise {result.noise:.0%})")
+    if noisy := [result for result in run.results if result.noise >= STEADY]:
+        lines.append(f"\nStill noisier than {STEADY:.0%}:")
+        lines += [f"  {result.label}: {result.noise:.0%}" for result in noisy]
     if failed := sorted({name for result in run.results for name in result.failures}):
         lines.append(f"\nLeft out of the cases in which they failed: {', '.join(failed)}")
     return "\n".join(lines)

@@ -12,6 +12,7 @@ from typing import Any
 
 FORMAT = 1
 OURS, LIMIT, ONNX_RUNTIME = "warpnorm", "limit", "onnxruntime"
+STEADY = 0.15  # A case with more noise than this is timed again.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class Result:
         peers = [name for name in self.times if name not in (OURS, LIMIT, ONNX_RUNTIME)]
         return min(peers, key=lambda name: self.times[name].seconds, default=None)
 
+    @property
+    def noise(self) -> float:
+        """The most among the times that a speed-up is made of."""
+        names = (OURS, self.best_peer, ONNX_RUNTIME)
+        return max(time.noise for name, time in self.times.items() if name in names)
+
     def speedup(self, rival: str | None) -> float | None:
         """The rival's time over ours. Against LIMIT, that is our share of the limit."""
         if rival is None or rival not in self.times:
@@ -68,7 +75,7 @@ class Run:
             for time in result["times"].values():
                 if not math.isfinite(time["error"]):  # a peer's NaN, which JSON cannot hold
                     time["error"] = None
-        path.write_text(json.dumps(record, indent=1) + "\n")
+        write_record(path, record)
 
     @staticmethod
     def load(path: Path) -> "Run":
@@ -87,6 +94,13 @@ class Run:
             raise ValueError(f"expected benchmark results of format {FORMAT}, but found {found}")
         results = [_result(each) for each in record["results"]]
         return Run(record["device"], record["peers"], record["environment"], results)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    """As JSON, with a line for each of its results."""
+    head = json.dumps({key: value for key, value in record.items() if key != "results"})
+    results = ",\n".join(map(json.dumps, record["results"]))
+    path.write_text(f'{head[:-1]}, "results": [\n{results}\n]}}\n')
 
 
 def _result(record: dict[str, Any]) -> Result:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .results import STEADY
+
 Call = Callable[[], Any]
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 41
@@ -50,7 +52,7 @@ def host_seconds(calls: Sequence[Call]) -> float:
     return (time.perf_counter() - start) / len(calls)
 
 
-def cpu_turn(entrant: Entrant) -> tuple[float, float]:
+def cpu_turn(entrant: Entrant, stretch: int) -> tuple[float, float]:
     if entrant.own_threads:
         time.sleep(SPIN_SECONDS)
     (call,) = entrant.calls
@@ -58,13 +60,18 @@ def cpu_turn(entrant: Entrant) -> tuple[float, float]:
     estimate = host_seconds([call])
     if estimate < TURN_SECONDS / 2:
         estimate = host_seconds([call] * 4)
-    seconds = host_seconds([call] * max(1, round(TURN_SECONDS / estimate)))
+    seconds = host_seconds([call] * stretch * max(1, round(TURN_SECONDS / estimate)))
     if entrant.own_threads:
         time.sleep(SPIN_SECONDS)
     return seconds, seconds
 
 
-def gpu_turn(entrant: Entrant) -> tuple[float, float]:
+def gpu_turn(entrant: Entrant, stretch: int) -> tuple[float, float]:
+    device, host = zip(*(gpu_burst(entrant) for _ in range(stretch)), strict=True)
+    return statistics.mean(device), statistics.mean(host)
+
+
+def gpu_burst(entrant: Entrant) -> tuple[float, float]:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     estimate = host_seconds(entrant.calls[:1])
     calls = list(islice(cycle(entrant.calls), max(4, len(entrant.calls))))
@@ -78,17 +85,41 @@ def gpu_turn(entrant: Entrant) -> tuple[float, float]:
     return start.elapsed_time(end) / 1e3 / len(calls), host
 
 
-def race(entrants: dict[str, Entrant], device: str, seconds: float) -> dict[str, Time]:
-    """Runs rounds for about `seconds`, but never fewer than MIN_ROUNDS."""
+def race(
+    entrants: dict[str, Entrant], device: str, seconds: float, stretch: int = 1
+) -> dict[str, Time]:
+    """Runs rounds for about `seconds`, but never fewer than MIN_ROUNDS.
+
+    `stretch` multiplies that time, and the calls in a turn.
+    """
     turn = cpu_turn if device == "cpu" else gpu_turn
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in entrants}
-    deadline = time.perf_counter() + seconds
+    deadline = time.perf_counter() + stretch * seconds
     for done in range(MAX_ROUNDS):
         if done >= MIN_ROUNDS and time.perf_counter() > deadline:
             break
         for name in random.sample(list(entrants), len(entrants)):
-            turns[name].append(turn(entrants[name]))
+            turns[name].append(turn(entrants[name], stretch))
     return {name: summarise(times) for name, times in turns.items()}
+
+
+def race_until_steady(
+    entrants: dict[str, Entrant],
+    device: str,
+    seconds: float,
+    patience: float,
+    noise_of: Callable[[dict[str, Time]], float],
+) -> dict[str, Time]:
+    """Races afresh, twice as long each time, while the noise is too high and `patience` lasts.
+
+    More rounds alone would not narrow their spread; longer turns do. The steadiest race counts,
+    whoever won it.
+    """
+    deadline = time.perf_counter() + patience
+    races = [race(entrants, device, seconds)]
+    while noise_of(races[-1]) >= STEADY and time.perf_counter() < deadline:
+        races.append(race(entrants, device, seconds, stretch=2 ** len(races)))
+    return min(races, key=noise_of)
 
 
 def summarise(turns: list[tuple[float, float]]) -> Time:

@@ -25,22 +25,28 @@ class Workload:
         torch.manual_seed(0)
         return Workload(case.op.operands(case), [])
 
+    @property
+    def values(self) -> list[Any]:
+        return [operand.value for operand in self.operands]
+
     def with_backward(self, case: Case) -> "Workload":
-        return replace(self, grad_outputs=[case.activations() for _ in range(case.op.outputs)])
+        """Unchanged for an op that has no backward."""
+        return replace(self, grad_outputs=case.op.grad_outputs(case) if case.op.passes[1] else [])
+
+    def with_values(self, values: list[Any]) -> "Workload":
+        pairs = zip(self.operands, values, strict=True)
+        return replace(self, operands=[replace(operand, value=value) for operand, value in pairs])
 
     def clone(self) -> "Workload":
-        operands = [
-            replace(operand, value=operand.value.clone())
-            if isinstance(operand.value, Tensor)
-            else operand
-            for operand in self.operands
-        ]
-        return Workload(operands, [grad.clone() for grad in self.grad_outputs])
+        values = [x.clone() if isinstance(x, Tensor) else x for x in self.values]
+        return replace(
+            self.with_values(values), grad_outputs=[*map(torch.clone, self.grad_outputs)]
+        )
 
     def bind(self, function: Function) -> Callable[[], Any]:
         """A call that returns the outputs, then any gradients of the learned operands."""
         if not self.grad_outputs:
-            return partial(function, *(operand.value for operand in self.operands))
+            return partial(function, *self.values)
         arguments = [
             operand.value.detach().requires_grad_() if operand.learned else operand.value
             for operand in self.operands

@@ -73,6 +73,14 @@ def _unet() -> Subject:
     return Subject(model.to(memory_format=torch.channels_last), inputs)
 
 
+def _dit() -> Subject:
+    from diffusers import DiTTransformer2DModel
+
+    model = DiTTransformer2DModel(num_attention_heads=6, attention_head_dim=64, num_layers=4)
+    steps, labels = torch.tensor([10, 500]), torch.tensor([1, 2])
+    return Subject(model, (torch.randn(2, 4, 32, 32), steps, labels))
+
+
 def _four_layers(name: str, dtype: torch.dtype, tokens: int = 128, **sizes: Any) -> Subject:
     """Without a head, whose logits would outweigh so few layers."""
     cls = getattr(transformers, name)
@@ -80,12 +88,14 @@ def _four_layers(name: str, dtype: torch.dtype, tokens: int = 128, **sizes: Any)
     return Subject(cls(config).to(dtype), (torch.randint(1000, (1, tokens)),))
 
 
-# With random weights. The transformers have four layers: of base size, or, for the decoders, narrow
-# ones in the proportions of Llama 3 8B and Gemma 3 270M.
+# With random weights. The transformers have four layers: of base size, of DiT-S and Mamba-2 130M,
+# or narrow ones in the proportions of Llama 3 8B and Gemma 3 270M.
 BUILT: dict[str, Callable[[], Subject]] = {
     "efficientnet_b0": lambda: _convolutional("efficientnet_b0", 8),
     "resnet50": lambda: _convolutional("resnet50", 4),
+    "convnext": lambda: _convolutional("convnext_tiny", 4),
     "vit": _vit,
+    "dit": _dit,
     "vae_decoder": _vae_decoder,
     "unet": _unet,
     "llama": lambda: _four_layers(
@@ -106,4 +116,7 @@ BUILT: dict[str, Callable[[], Subject]] = {
         head_dim=128,
     ),
     "bert": lambda: _four_layers("BertModel", torch.float32),
+    "mamba2": lambda: _four_layers(
+        "Mamba2Model", torch.float32, hidden_size=768, num_heads=24, n_groups=1, chunk_size=32
+    ),
 }
