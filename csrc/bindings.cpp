@@ -1,5 +1,6 @@
 // Direct calls from Python to the C++ API. They skip the boxing that torch.ops does, which takes
 // longer than the kernel for a single row. python/warpnorm/functional.py supplies the defaults.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 #include <warpnorm/warpnorm.h>
@@ -38,7 +39,7 @@ class Argument {
   using Stored = std::conditional_t<kShape, std::vector<int64_t>, T>;
 
  public:
-  Argument(const char* function, const char* name, pybind11::handle object) {
+  Argument(const c10::FunctionSchema& schema, size_t index, pybind11::handle object) {
     if (caster_.load(object, /*convert=*/!kIntegral)) return;
     std::string found = Py_TYPE(object.ptr())->tp_name;
     if (kShape && (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()))) {
@@ -46,8 +47,9 @@ class Argument {
     } else if (kIntegral && !kShape && PyLong_Check(object.ptr())) {
       found = "one of more than 64 bits";
     }
-    TORCH_CHECK_TYPE(false, "warpnorm: ", function, "(): argument '", name, "' must be ",
-                     kExpected<T>, ", not ", found);
+    TORCH_CHECK_TYPE(false, "warpnorm: ", schema.name().substr(schema.name().rfind(':') + 1),
+                     "(): argument '", schema.arguments()[index].name(), "' must be ", kExpected<T>,
+                     ", not ", found);
   }
 
   Stored& get() { return pybind11::detail::cast_op<Stored&>(caster_); }
@@ -72,9 +74,14 @@ PyObject* invoke(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count
   END_HANDLE_TH_ERRORS
 }
 
-template <typename Result, typename... Parameters, typename... Names>
-void bind(pybind11::module_& module, const char* name, Result (*function)(Parameters...),
-          Names... names) {
+const c10::FunctionSchema& schema_of(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("warpnorm::" + name).c_str(), "").schema();
+}
+
+// The parameters take their names from the op's schema.
+template <typename Result, typename... Parameters>
+void bind(pybind11::module_& module, const char* name, Result (*function)(Parameters...)) {
+  const auto* schema = &schema_of(name);
   const auto without_gil = [=](Parameters... values) {
     const pybind11::gil_scoped_release released;
     return function(values...);
@@ -82,7 +89,7 @@ void bind(pybind11::module_& module, const char* name, Result (*function)(Parame
   const auto call = [=]<size_t... I>(std::index_sequence<I...>) {
     return [=](PyObject* const* objects) {
       return pybind11::cast(
-          without_gil(Argument<std::decay_t<Parameters>>(name, names, objects[I]).get()...));
+          without_gil(Argument<std::decay_t<Parameters>>(*schema, I, objects[I]).get()...));
     };
   }(std::index_sequence_for<Parameters...>());
   static std::deque<Binding> bindings;  // Python keeps pointers to these.
@@ -104,26 +111,25 @@ PYBIND11_MODULE(_C, module) {
   using namespace warpnorm;
   static PyMethodDef helpers[] = {{"is_tracing", is_tracing, METH_NOARGS, nullptr}, {}};
   PyModule_AddFunctions(module.ptr(), helpers);
-  bind(module, "layer_norm", layer_norm, "input", "normalized_shape", "weight", "bias", "eps",
-       "weight_offset", "out_dtype");
-  bind(module, "add_layer_norm", add_layer_norm, "input", "residual", "normalized_shape", "weight",
-       "bias", "eps", "weight_offset", "out_dtype");
-  bind(module, "rms_norm", rms_norm, "input", "normalized_shape", "weight", "eps", "weight_offset",
-       "round_before_scale", "out_dtype");
-  bind(module, "add_rms_norm", add_rms_norm, "input", "residual", "normalized_shape", "weight",
-       "eps", "weight_offset", "round_before_scale", "out_dtype");
-  bind(module, "group_norm", group_norm, "input", "num_groups", "weight", "bias", "eps",
-       "activation");
-  bind(module, "batch_norm", batch_norm, "input", "running_mean", "running_var", "weight", "bias",
-       "training", "momentum", "eps", "activation");
-  bind(module, "instance_norm", instance_norm, "input", "running_mean", "running_var", "weight",
-       "bias", "use_input_stats", "momentum", "eps", "activation");
-  bind(module, "weight_norm", weight_norm, "v", "g", "dim");
-  bind(module, "relu", relu, "input");
-  bind(module, "gelu", gelu, "input", "approximate");
-  bind(module, "silu", silu, "input");
-  bind(module, "activation", activation, "input", "kind", "bias");
-  bind(module, "gated_activation", gated_activation, "gate", "up", "kind");
-  bind(module, "swiglu", swiglu, "gate", "up");
-  bind(module, "geglu", geglu, "gate", "up", "approximate");
+  bind(module, "layer_norm", layer_norm);
+  bind(module, "rms_norm", rms_norm);
+  bind(module, "add_layer_norm", add_layer_norm);
+  bind(module, "add_rms_norm", add_rms_norm);
+  bind(module, "gated_rms_norm", gated_rms_norm);
+  bind(module, "modulated_layer_norm", modulated_layer_norm);
+  bind(module, "modulated_rms_norm", modulated_rms_norm);
+  bind(module, "quantized_rms_norm", quantized_rms_norm);
+  bind(module, "channels_first_layer_norm", channels_first_layer_norm);
+  bind(module, "channels_first_rms_norm", channels_first_rms_norm);
+  bind(module, "group_norm", group_norm);
+  bind(module, "batch_norm", batch_norm);
+  bind(module, "instance_norm", instance_norm);
+  bind(module, "weight_norm", weight_norm);
+  bind(module, "relu", relu);
+  bind(module, "gelu", gelu);
+  bind(module, "silu", silu);
+  bind(module, "activation", activation);
+  bind(module, "gated_activation", gated_activation);
+  bind(module, "swiglu", swiglu);
+  bind(module, "geglu", geglu);
 }

@@ -55,7 +55,7 @@ SWEEPS = [
         "channels",
         "--op group_norm_silu",
         "2x320x64x64 1x128x256x256 16x320x128x128",
-        "planar_steps=4,interleaved_steps=4 planar_steps=64,interleaved_steps=32",
+        "contiguous_steps=4,channels_last_steps=4 contiguous_steps=64,channels_last_steps=32",
     ),
 ]
 REHEARSAL_SHAPES = "8x64 1x32x4x4"

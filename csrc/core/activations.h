@@ -15,7 +15,7 @@
 
 namespace warpnorm {
 
-enum class Activation : uint8_t { Identity, Relu, Relu2, Gelu, GeluTanh, QuickGelu, Silu };
+enum class Activation : uint8_t { Identity, Relu, Relu2, Gelu, GeluTanh, QuickGelu, Silu, Sigmoid };
 
 template <typename M>
 using ValueOf = typename M::Value;
@@ -169,6 +169,21 @@ struct Silu : SigmoidWeighted<Silu> {
   static constexpr double linear = 1, cubic = 0;
 };
 
+struct Sigmoid {
+  static constexpr Activation kind = Activation::Sigmoid;
+  static constexpr const char* name = "sigmoid";
+
+  template <typename M>
+  static WARPNORM_INLINE ValueOf<M> forward(ValueOf<M> x) {
+    return M::reciprocal(M::exp2(x * M::splat(-kLog2E)) + M::splat(1));
+  }
+  template <typename M>
+  static WARPNORM_INLINE ValueOf<M> backward(ValueOf<M> x, ValueOf<M> grad) {
+    const auto s = forward<M>(x);
+    return M::fma(-s, s, s) * grad;
+  }
+};
+
 }  // namespace formula
 
 template <typename... Formulas>
@@ -184,9 +199,8 @@ struct ActivationTable {
   }
 };
 
-using PointwiseActivations = ActivationTable<formula::Relu, formula::Relu2, formula::Gelu,
-                                             formula::GeluTanh, formula::QuickGelu, formula::Silu>;
-using FusedActivations =
-    ActivationTable<formula::Identity, formula::Relu, formula::Gelu, formula::Silu>;
+using PointwiseActivations =
+    ActivationTable<formula::Relu, formula::Relu2, formula::Gelu, formula::GeluTanh,
+                    formula::QuickGelu, formula::Silu, formula::Sigmoid>;
 
 }  // namespace warpnorm

@@ -6,97 +6,105 @@
 
 namespace warpnorm {
 
-// ---- Rows: LayerNorm and RMSNorm, with an optional residual ----
+// Kernels are organised by the shape of their reduction.
+enum class Family : uint8_t { Rows, ChannelsFirst, Channels, Pointwise };
 
-// A row's saved statistics, in the accumulator type, such that
-//   xhat = ((x - pivot) - correction) * rstd.
-// The mean is pivot + correction. Kept apart, the two resolve a deviation of 1 at a mean of 1e6.
-// LayerNorm saves {rstd, pivot, correction} and RMSNorm {rstd}.
+// A step numbers its operands from kInput up, those with a gradient first.
+inline constexpr int kInput = 0, kGradients = 5, kOperands = 6;
+inline constexpr int kKey = 4;  // Where an operand of Extent::Key goes.
+inline constexpr int kGradOutput = kOperands, kGradSummed = kOperands + 1, kReads = kOperands + 2;
+inline constexpr int kOutput = 0, kSummed = 1;
+inline constexpr int kOptions = 4;
+
+// In both accumulator types, which spares a GPU's threads all arithmetic in double.
+struct Number {
+  double wide = 0;
+  float narrow = 0;
+
+  Number() = default;
+  WARPNORM_INLINE Number(double value) : wide(value), narrow(static_cast<float>(value)) {}
+
+  template <typename Acc>
+  WARPNORM_INLINE Acc as() const {
+    if constexpr (sizeof(Acc) == sizeof(float)) {
+      return narrow;
+    } else {
+      return wide;
+    }
+  }
+};
+
+struct Arguments {
+  int step = 0;  // Its place in core/steps.h.
+  Types types;
+  Activation activation = Activation::Identity;
+  // A norm over rows or positions divides by sqrt(max(variance, floor) + eps). From floored_rstd
+  // up, an rstd is the floor's.
+  Number eps, floor, floored_rstd = INFINITY;
+  Number options[kOptions];
+  Rows reads[kReads];
+  // In forward kOutput and kSummed. In backward the gradient of each operand, if it is wanted.
+  Rows writes[kGradients];
+  void* stats = nullptr;  // In the accumulator type. Forward writes them, and backward reads them.
+};
+
+// ---- Rows: a norm over each row ----
+
+// A row saves the first of its Statistics, or all three if it is centred.
 WARPNORM_INLINE constexpr int row_stats_size(bool centered) { return centered ? 3 : 1; }
 
-// output = xhat * (weight + weight_offset) + bias. Without a weight the scale is 1.
-struct RowNorm {
-  Types types;
+// All that is written is contiguous, and stats are [rows][row_stats_size], optional in forward.
+// A Sample operand is read as if it had a row for each row.
+struct RowArguments : Arguments {
   int64_t rows = 0;
   int64_t width = 0;
-  bool centered = false;  // LayerNorm rather than RMSNorm. Only LayerNorm can have a bias.
-  Array weight;           // Optional.
-  double weight_offset = 0;
-  void* stats = nullptr;  // [rows][row_stats_size]. Optional in forward.
+  Number share;           // 1 / width
+  bool centered = false;  // LayerNorm rather than RMSNorm.
+  // Rows are [any][samples][run]. If each is a sample of its own, they count as one, and the
+  // gradient of a Sample operand is written like an Element's.
+  bool sample_per_row = false;
+  int64_t samples = 1;
+  int64_t run = 1;
+
+  WARPNORM_INLINE int64_t row_of_sample(int64_t sample, int64_t index) const {
+    return samples == 1 ? index : (index / run * samples + sample) * run + index % run;
+  }
+  WARPNORM_INLINE bool sums_gradient(Extent extent) const {
+    return extent == Extent::Column || (extent == Extent::Sample && !sample_per_row);
+  }
 };
 
-struct RowForward : RowNorm {
-  Rows input;
-  Rows residual;  // Optional.
-  Array bias;     // Optional.
-  Array output;
-  Array summed;  // input + residual, present with residual. The norm sees it as stored.
-  double eps = 0;
-  bool round_before_scale = false;  // RMSNorm only: round xhat to types.narrowest, a half type.
-};
+// ---- ChannelsFirst: a norm over the channels of each position ----
 
-// With g = grad_output * scale, and mean(g) left out for RMSNorm:
-//   grad_input = rstd * ((g - mean(g)) - xhat * mean(g * xhat)) + grad_summed
-// Rounding before the scale counts as the identity.
-struct RowBackward : RowNorm {
-  Rows input;  // What was normalised: `summed`, if there was a residual.
-  Rows grad_output;
-  Rows grad_summed;   // Optional.
-  Array grad_input;   // Optional.
-  Array grad_cast;    // Optional, only with grad_input: the same values in another type.
-  Array grad_weight;  // Optional.
-  Array grad_bias;    // Optional.
+// Element operands are [samples][channels][positions], and stats [samples][row_stats_size]
+// [positions], optional in forward.
+struct ChannelsFirstArguments : Arguments {
+  int64_t samples = 0;
+  int64_t channels = 0;
+  int64_t positions = 0;
+  Number share;  // 1 / channels
+  bool centered = false;
 };
 
 // ---- Channels: GroupNorm, InstanceNorm, BatchNorm and WeightNorm ----
 
-// One group's saved statistics. The first three are as for a row; the variance is biased.
-template <typename Acc>
-struct GroupStats {
-  Acc rstd, pivot, correction, variance;
-};
-
 enum class Reduction : uint8_t {
   Group,   // Mean and variance of each group of each sample: stats[samples][groups].
   Batch,   // Mean and variance of each channel over all samples: stats[channels].
-  Given,   // As Batch, but read from `mean` and `variance`, and so constant in backward.
+  Given,   // As Batch, but read from operands, and so constant in backward.
   Length,  // As Batch, with no mean and rstd = 1 / sqrt(sum(x^2)).
 };
 
-// output = activation(xhat * weight + bias), with a weight and a bias for each channel.
-// Full-size operands are [samples][channels][positions], or [samples][positions][channels] if
-// channels_last. With one position the layout is always called channels_last, and a
-// channels_last reduction over the batch always arrives as a single sample.
-struct ChannelNorm {
-  Types types;
+// Element operands are [samples][channels][positions], or [samples][positions][channels] if
+// channels_last. With one position the layout is always called channels_last, and a channels_last
+// reduction over the batch always arrives as a single sample. The stats are GroupStats.
+struct ChannelArguments : Arguments {
   int64_t samples = 0;
   int64_t channels = 0;
   int64_t positions = 0;
   int64_t groups = 0;  // Equal to channels unless the reduction is Group.
   bool channels_last = false;
   Reduction reduction = Reduction::Group;
-  Activation activation = Activation::Identity;  // One of FusedActivations.
-  Array input;
-  Array weight;           // Optional.
-  Array bias;             // Optional.
-  void* stats = nullptr;  // GroupStats. Forward writes them for every reduction.
-};
-
-struct ChannelForward : ChannelNorm {
-  Array mean, variance;  // For Reduction::Given.
-  Array output;
-  double eps = 0;
-};
-
-// With g = activation'(xhat * weight + bias) * grad_output * weight, over each group:
-//   Group, Batch: grad_input = rstd * ((g - mean(g)) - xhat * mean(g * xhat))
-//   Length:       grad_input = rstd * (g - xhat * sum(g * xhat))
-//   Given:        grad_input = rstd * g
-struct ChannelBackward : ChannelNorm {
-  Array grad_output;
-  Array grad_input;   // Optional.
-  Array grad_weight;  // Optional.
-  Array grad_bias;    // Optional.
 };
 
 // running = (1 - momentum) * running + momentum * (the statistic, averaged over samples).
@@ -112,27 +120,12 @@ struct RunningUpdate {
 
 // ---- Pointwise: plain and gated activations ----
 
-// output = activation(input + bias), or activation(input) * up. Never both bias and up.
-// A dense tensor with no bias arrives as one long row.
-struct Pointwise {
-  Types types;
+// A dense tensor with no Column operand arrives as one long row.
+struct PointwiseArguments : Arguments {
   int64_t rows = 0;
   int64_t width = 0;
-  Activation activation = Activation::Relu;  // One of PointwiseActivations.
-  Rows input;
-  Rows up;     // Optional.
-  Array bias;  // Optional.
-};
-
-struct PointwiseForward : Pointwise {
-  Rows output;
-};
-
-struct PointwiseBackward : Pointwise {
-  Rows grad_output;
-  Rows grad_input;
-  Rows grad_up;     // Present with up.
-  Array grad_bias;  // Optional: column sums of grad_input, taken before it is rounded.
+  // The input and its gradient have rows of twice the width, and alternate with their partner's.
+  bool paired = false;
 };
 
 }  // namespace warpnorm

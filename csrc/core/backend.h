@@ -26,14 +26,18 @@ class Runtime {
 };
 
 // One backend's kernels. They report a failure by throwing std::runtime_error.
+template <typename Args>
+struct KernelPair {
+  void (*forward)(const Args&, Runtime&);
+  void (*backward)(const Args&, Runtime&);
+};
+
 struct Kernels {
-  void (*row_forward)(const RowForward&, Runtime&);
-  void (*row_backward)(const RowBackward&, Runtime&);
-  void (*channel_forward)(const ChannelForward&, Runtime&);
-  void (*channel_backward)(const ChannelBackward&, Runtime&);
+  KernelPair<RowArguments> rows;
+  KernelPair<ChannelsFirstArguments> channels_first;
+  KernelPair<ChannelArguments> channels;
+  KernelPair<PointwiseArguments> pointwise;
   void (*running_update)(const RunningUpdate&, Runtime&);
-  void (*pointwise_forward)(const PointwiseForward&, Runtime&);
-  void (*pointwise_backward)(const PointwiseBackward&, Runtime&);
 };
 
 namespace cuda {

@@ -3,22 +3,18 @@
 
 #include <cstdint>
 
-// Shared functions are always inlined. An outlined copy could be compiled with one instruction
-// set's flags and then picked by the linker for all the others.
-#ifdef __CUDACC__
-#define WARPNORM_INLINE __host__ __device__ __forceinline__
-#else
-#define WARPNORM_INLINE inline __attribute__((always_inline))
-#endif
+#include "warpnorm/detail/moments.h"
 
 namespace warpnorm {
 
-// Within one call, either every operand is Float64, or each is Float32 or one and the same half
-// type. The accumulator type is double in the first case and float in the second.
-enum class DType : uint8_t { Float32, BFloat16, Float16, Float64 };
+// Within one call, either every floating operand is Float64, or each is Float32 or one and the same
+// half type. The accumulator type is double in the first case and float in the second. The last
+// three are for a quantised output and a random key.
+enum class DType : uint8_t { Float32, BFloat16, Float16, Float64, Float8, Int8, Int64 };
 
 WARPNORM_INLINE constexpr int64_t size_of(DType dtype) {
-  return dtype == DType::Float64 ? 8 : dtype == DType::Float32 ? 4 : 2;
+  if (dtype == DType::Float64 || dtype == DType::Int64) return 8;
+  return dtype == DType::Float32 ? 4 : dtype < DType::Float64 ? 2 : 1;
 }
 
 WARPNORM_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -26,21 +22,27 @@ WARPNORM_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b
 // The types that the operands of one call use.
 struct Types {
   DType narrowest = DType::Float32;  // The half type in play, if there is one.
-  bool mixed = false;                // Whether any full-size operand has another type.
+  bool mixed = false;                // Whether any operand but a Column has another type.
+};
+
+// What an operand has one value for. Its gradient is summed over the elements that share a value.
+enum class Extent : uint8_t {
+  Element,
+  Sample,  // Each column of each sample, which is a set of rows.
+  Column,  // Each column, or channel.
+  Key,     // One integer that seeds the call's random numbers.
 };
 
 // Contiguous elements, aligned to one element only. An absent operand has no data.
 struct Array {
   void* data = nullptr;
   DType dtype = DType::Float32;
+  Extent extent = Extent::Element;
 };
 
-// Rows of contiguous elements, aligned to one element only. The row index spans up to three
-// strided dimensions, innermost first, which covers transposed heads of a packed projection.
-// Inputs may have strides of zero. An absent operand has no data.
-struct Rows {
-  void* data = nullptr;
-  DType dtype = DType::Float32;
+// Rows of contiguous elements. The row index spans up to three strided dimensions, innermost first,
+// which covers transposed heads of a packed projection. Inputs may have strides of zero.
+struct Rows : Array {
   int64_t strides[3] = {};  // In elements.
   int64_t sizes[2] = {};    // Of the two inner dimensions; zero when strides[0] says it all.
 

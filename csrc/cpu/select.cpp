@@ -34,7 +34,10 @@ namespace {
 std::vector<KernelSet> detect() {
   std::vector<KernelSet> sets;
   const auto offer = [&](const char* name, const Kernels* kernels, bool supported) {
-    if (kernels != nullptr && supported) sets.push_back({name, kernels, &baseline::kernels});
+    if (kernels == nullptr || !supported) return;
+    // A build for BF16 instructions leaves the other types to the one before it.
+    const bool extends = std::string_view(name).ends_with("_bf16");
+    sets.push_back({name, extends ? sets.back().kernels : kernels, kernels, &baseline::kernels});
   };
   offer("baseline", &baseline::kernels, true);
 #if defined(__x86_64__)
@@ -90,7 +93,7 @@ void select(const std::string& name) {
   static std::mutex mutex;
   static std::deque<KernelSet> loaded;  // Never shrinks: another thread may be using an entry.
   const std::scoped_lock lock(mutex);
-  current() = &loaded.emplace_back(KernelSet{name, kernels, kernels});
+  current() = &loaded.emplace_back(KernelSet{name, kernels, kernels, kernels});
 }
 
 }  // namespace warpnorm::cpu

@@ -11,7 +11,8 @@ namespace warpnorm::cpu {
 struct KernelSet {
   std::string name;
   const Kernels* kernels;
-  const Kernels* float64;  // Only the baseline build has double kernels.
+  const Kernels* bfloat16;  // A build for BF16 instructions may have no others.
+  const Kernels* float64;   // Only the baseline build has double kernels.
 };
 
 // The instruction sets that this processor can run, slowest first.

@@ -1,49 +1,47 @@
-// output = activation(xhat * weight + bias), for group, instance, batch and weight norm.
+// Group, Instance, Batch and Weight norm.
 //
 // Three steps: summarise each slice, merge the summaries of each group, and apply. When one team
-// has a whole planar group, one kernel does all three and reads the group again from cache.
-#include "core/moments.h"
-#include "cuda/interleaved.cuh"
-#include "cuda/kernels.h"
+// has a whole contiguous group, one kernel does all three and reads the group again from cache.
+#include "cuda/channels_last.cuh"
+#include "cuda/contiguous.cuh"
+#include "cuda/cuda_kernels.h"
 #include "cuda/launch.cuh"
-#include "cuda/planar.cuh"
 #include "cuda/team.cuh"
 
 namespace warpnorm::cuda {
 namespace {
 
-// T is the type that the moments were found in. The squares were summed in Acc, so a mean square
-// outside its range is not to be trusted, even where T can hold it.
 template <typename Acc, typename T>
-WARPNORM_DEVICE GroupStats<Acc> stats_from(const ChannelForward& args, const ChannelPlan& plan,
+WARPNORM_DEVICE GroupStats<Acc> stats_from(const ChannelArguments& args, const ChannelPlan& plan,
                                            const MeanVariance<T>& moments) {
-  const auto in_range = [](T mean_square) {
-    return detail::nan_if_infinite(static_cast<Acc>(mean_square));
-  };
-  if (args.reduction == Reduction::Length) {
-    const Acc mean_square = in_range(fma(moments.mean(), moments.mean(), moments.variance));
-    const Acc count = plan.group_elements;
-    return {detail::inverse_root(mean_square, Acc{0}) * rsqrt(count), 0, 0, mean_square};
-  }
-  const auto pivot = static_cast<Acc>(moments.pivot);
-  const Acc variance = in_range(moments.variance);
-  return {detail::inverse_root(variance, static_cast<Acc>(args.eps)), pivot,
-          static_cast<Acc>((moments.pivot - pivot) + moments.correction), variance};
+  return measured_stats<Acc, Math<T>>(args, plan.group_elements, moments.pivot,
+                                      Moments<T>{moments.correction, moments.variance});
+}
+
+// map(i) is the ChannelMap of element i of the pack.
+template <typename F, typename Formula, typename MapOf>
+WARPNORM_DEVICE void write_output(const ChannelArguments& args, Formula formula, int64_t offset,
+                                  const typename F::Raw& raw, MapOf&& map) {
+  const auto x = F::widen(raw, args.reads[kInput].dtype);
+  const auto z = pack_of<F::kSize>(
+      [&](int i) { return map(i).template apply<Math<typename F::Acc>>(x[i] - map(i).pivot); });
+  write_values<F>(args.writes[kOutput], offset,
+                  ChannelNorm::finish(PackAt<F, false>{args, offset}, formula, z));
 }
 
 template <typename F>
-WARPNORM_DEVICE auto input_reader(const ChannelForward& args) {
-  return [&args](int64_t offset) { return F::read(args.input, offset); };
+WARPNORM_DEVICE auto input_reader(const ChannelArguments& args) {
+  return [&args](int64_t offset) { return F::read(args.reads[kInput], offset); };
 }
 
 // A team to a slice of a group.
 template <typename F, typename Acc = typename F::Acc>
-__global__ void __launch_bounds__(kPlanarThreads, kForwardThreads / kPlanarThreads)
-    planar_forward_kernel(int64_t first_block, ChannelForward args, ChannelPlan plan, Phase phase,
-                          MeanVariance<Acc>* summaries) {
+__global__ void __launch_bounds__(kContiguousThreads, kForwardThreads / kContiguousThreads)
+    contiguous_forward_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan,
+                              Phase phase, MeanVariance<Acc>* summaries) {
   const int64_t block = first_block + blockIdx.x;
-  const PlanarSlice slice(plan, phase == Phase::Apply ? reversed(plan, block) : block);
-  const PlanarWalk<F::kSize> walk(plan, slice);
+  const ContiguousSlice slice(plan, phase == Phase::Apply ? reversed(plan, block) : block);
+  const ContiguousWalk<F::kSize> walk(plan, slice);
   const auto read = input_reader<F>(args);
 
   MeanVariance<Acc> moments;
@@ -52,7 +50,7 @@ __global__ void __launch_bounds__(kPlanarThreads, kForwardThreads / kPlanarThrea
     moments = detail::mean_variance<Acc>(Team<Acc>(), 1 / static_cast<Acc>(count), [&](Acc pivot) {
       Sums<Acc> total;
       Stream(walk, read).for_each([&](const auto&, const auto& raw) {
-        const auto x = F::widen(raw, args.input.dtype);
+        const auto x = F::widen(raw, args.reads[kInput].dtype);
         Sums<Acc> sums;
         unrolled<F::kSize>([&](int i) { sums.add(x[i] - pivot); });
         total.values += sums.values;
@@ -73,13 +71,10 @@ __global__ void __launch_bounds__(kPlanarThreads, kForwardThreads / kPlanarThrea
   if (phase == Phase::Both && threadIdx.x == 0) store(saved, stats);
 
   const int64_t first_channel = slice.series * plan.series_channels % args.channels;
-  Affine<Acc> affine = affine_of(args, stats, first_channel);
-  stream.for_each(args.activation, [&](auto formula, const auto& at, const auto& raw) {
-    if (plan.series_channels > 1) affine = affine_of(args, stats, first_channel + at.run());
-    auto y = F::widen(raw, args.input.dtype);
-    unrolled<F::kSize>([&](int i) { y[i] = affine(y[i]); });
-    activate(formula, y);
-    write_values<F>(args.output, at.offset(), y);
+  ChannelMap<Acc> map = map_of(args, stats, first_channel);
+  for_each_step(args, stream, [&](auto formula, const auto& at, const auto& raw) {
+    if (plan.series_channels > 1) map = map_of(args, stats, first_channel + at.run());
+    write_output<F>(args, formula, at.offset(), raw, [&](int) { return map; });
   });
 }
 
@@ -95,17 +90,17 @@ WARPNORM_DEVICE Sums<Acc> shifted(const Sums<Acc>& sums, Acc count, Acc shift) {
 // has doubled. The mean of half the values lies within a deviation of the mean of all.
 template <typename F, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads)
-    interleaved_summary_kernel(int64_t first_block, ChannelForward args, ChannelPlan plan,
-                               MeanVariance<Acc>* summaries) {
-  const InterleavedSlice<F::kSize> slice(args, plan, first_block + blockIdx.x);
-  Stream stream(InterleavedWalk(args, plan, slice), input_reader<F>(args));
+    channels_last_summary_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan,
+                                 MeanVariance<Acc>* summaries) {
+  const ChannelsLastSlice<F::kSize> slice(args, plan, first_block + blockIdx.x);
+  Stream stream(ChannelsLastWalk(args, plan, slice), input_reader<F>(args));
 
-  auto pivots = F::widen(stream.first(), args.input.dtype);
+  auto pivots = F::widen(stream.first(), args.reads[kInput].dtype);
   Sums<Acc> sums[F::kSize];
   int seen = 0;
   stream.for_each_in_batches(
       [&](const auto&, const auto& raw) {
-        const auto x = F::widen(raw, args.input.dtype);
+        const auto x = F::widen(raw, args.reads[kInput].dtype);
         unrolled<F::kSize>([&](int i) { sums[i].add(x[i] - pivots[i]); });
       },
       [&] {
@@ -141,30 +136,27 @@ __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads
 
 template <typename F>
 __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads)
-    interleaved_apply_kernel(int64_t first_block, ChannelForward args, ChannelPlan plan) {
+    channels_last_apply_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan) {
   using Acc = typename F::Acc;
-  const InterleavedSlice<F::kSize> slice(args, plan, reversed(plan, first_block + blockIdx.x));
-  Stream stream(InterleavedWalk(args, plan, slice), input_reader<F>(args));
+  const ChannelsLastSlice<F::kSize> slice(args, plan, reversed(plan, first_block + blockIdx.x));
+  Stream stream(ChannelsLastWalk(args, plan, slice), input_reader<F>(args));
 
-  Affine<Acc> affines[F::kSize];
-  share_by_channel(args, plan, slice, affines, [&](int64_t channel, int64_t group) {
-    return affine_of(args, load(stats_of<Acc>(args, group)), channel);
+  ChannelMap<Acc> maps[F::kSize];
+  share_by_channel(args, plan, slice, maps, [&](int64_t channel, int64_t group) {
+    return map_of(args, load(stats_of<Acc>(args, group)), channel);
   });
-  stream.for_each(args.activation, [&](auto formula, const auto& at, const auto& raw) {
-    auto y = F::widen(raw, args.input.dtype);
-    unrolled<F::kSize>([&](int i) { y[i] = affines[i](y[i]); });
-    activate(formula, y);
-    write_values<F>(args.output, at.offset(), y);
+  for_each_step(args, stream, [&](auto formula, const auto& at, const auto& raw) {
+    write_output<F>(args, formula, at.offset(), raw, [&](int i) { return maps[i]; });
   });
 }
 
 // A team to a group, whose `terms` summaries are adjacent. They are merged in double.
 template <typename Acc>
 __global__ void __launch_bounds__(kBlockThreads)
-    merge_summaries_kernel(int64_t first_block, ChannelForward args, ChannelPlan plan,
+    merge_summaries_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan,
                            MeanVariance<Acc>* summaries, int64_t terms) {
   const int64_t group = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
-  const int step_elements = plan.interleaved ? 1 : plan.packing.size;
+  const int step_elements = plan.channels_last ? 1 : plan.packing.size;
   const auto moments =
       detail::mean_variance<double>(Team<double>(), 1.0 / plan.group_elements, [&](double pivot) {
         Sums<double> sums;
@@ -184,12 +176,12 @@ __global__ void __launch_bounds__(kBlockThreads)
 // A thread to a channel.
 template <typename Acc>
 __global__ void __launch_bounds__(kBlockThreads)
-    given_stats_kernel(int64_t first_block, ChannelForward args) {
+    given_stats_kernel(int64_t first_block, ChannelArguments args) {
   const int64_t channel = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
   if (channel >= args.channels) return;
-  const Acc variance = scalar_or<Acc>(1, args.variance, channel);
-  store(stats_of<Acc>(args, channel), {rsqrt(variance + static_cast<Acc>(args.eps)),
-                                       scalar_or<Acc>(0, args.mean, channel), 0, variance});
+  const Acc mean = scalar_or<Acc>(0, args.reads[GivenMean::slot], channel);
+  const Acc variance = scalar_or<Acc>(1, args.reads[GivenVariance::slot], channel);
+  store(stats_of<Acc>(args, channel), given_stats<Math<Acc>>(args, mean, variance));
 }
 
 template <typename Acc>
@@ -206,31 +198,31 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void channel_forward(const ChannelForward& args, Runtime& runtime) {
-  const ChannelPlan plan = plan_channel_forward(args, device_of(runtime));
+void channel_forward(const ChannelArguments& args, Runtime& runtime) {
+  const ChannelPlan plan = plan_channels(args, /*backward=*/false, device_of(runtime));
   visit_format(plan.packing, [&]<typename F>(F) {
     using Acc = typename F::Acc;
     MeanVariance<Acc>* summaries = nullptr;
-    const auto launch_planar = [&](Phase phase) {
-      launch<planar_forward_kernel<F>>(plan.launch, runtime, args, plan, phase, summaries);
+    const auto launch_contiguous = [&](Phase phase) {
+      launch<contiguous_forward_kernel<F>>(plan.launch, runtime, args, plan, phase, summaries);
     };
-    if (plan.fused) return launch_planar(Phase::Both);
+    if (plan.fused) return launch_contiguous(Phase::Both);
 
     if (args.reduction == Reduction::Given) {
       launch<given_stats_kernel<Acc>>(plan_totals(args.channels, 1), runtime, args);
     } else {
       summaries = scratch<MeanVariance<Acc>>(runtime, plan.series * plan.slices);
-      if (plan.interleaved) {
-        launch<interleaved_summary_kernel<F>>(plan.launch, runtime, args, plan, summaries);
+      if (plan.channels_last) {
+        launch<channels_last_summary_kernel<F>>(plan.launch, runtime, args, plan, summaries);
       } else {
-        launch_planar(Phase::Reduce);
+        launch_contiguous(Phase::Reduce);
       }
       const int64_t terms = plan.series / plan.groups * plan.slices;
       launch<merge_summaries_kernel<Acc>>(plan_totals(plan.groups, terms), runtime, args, plan,
                                           summaries, terms);
     }
-    if (!plan.interleaved) return launch_planar(Phase::Apply);
-    launch<interleaved_apply_kernel<F>>(plan_interleaved_apply(plan), runtime, args, plan);
+    if (!plan.channels_last) return launch_contiguous(Phase::Apply);
+    launch<channels_last_apply_kernel<F>>(plan_channels_last_apply(plan), runtime, args, plan);
   });
 }
 

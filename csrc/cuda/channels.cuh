@@ -1,7 +1,10 @@
 // What the channel kernels of both layouts and both directions share.
 #pragma once
 
-#include "cuda/activations.cuh"
+#include "core/groups.h"
+#include "core/steps.h"
+#include "cuda/channel_plan.h"
+#include "cuda/stream.cuh"
 #include "warpnorm/reduce.cuh"
 
 namespace warpnorm::cuda {
@@ -13,78 +16,46 @@ WARPNORM_DEVICE int slice_length(const ChannelPlan& plan, int64_t slice) {
   return at_most(plan.length - slice * plan.slice_length, plan.slice_length);
 }
 
-// What read(offset) gives at each step of a walk, with kTilePacks reads in flight. The first are
-// issued at once, so that they overlap whatever the kernel prepares before it calls for_each.
-template <typename Walk, typename Read>
-class Stream {
-  using Raw = std::invoke_result_t<Read, int64_t>;
+// Calls use(formula, walk, raw) at each step of a stream, with the formula of the activation.
+template <typename Steps, typename Use>
+WARPNORM_DEVICE void for_each_step(const ChannelArguments& args, Steps&& stream, Use&& use) {
+  visit_formula(FusedActivations{}, args.activation, [&](auto formula) {
+    stream.for_each([&](const auto& walk, const auto& raw) { use(formula, walk, raw); });
+  });
+}
 
- public:
-  WARPNORM_DEVICE Stream(const Walk& walk, const Read& read) : walk_(walk), read_(read) { fill(); }
+// The `at` of core/step.h, for one pack.
+template <typename F, bool Writes>
+struct PackAt {
+  using Math = typename F::Math;
 
-  // Zeros, if the walk is empty.
-  WARPNORM_DEVICE const Raw& first() const { return raws_[0]; }
+  const ChannelArguments& args;
+  int64_t offset;
 
-  // Calls use(walk, raw) at each step, and pause() after each whole batch of reads.
-  template <typename Use, typename Pause>
-  WARPNORM_DEVICE void for_each_in_batches(Use&& use, Pause&& pause) {
-    while (true) {
-#pragma unroll
-      for (const Raw& raw : raws_) {
-        if (!walk_.more()) return;
-        use(walk_, raw);
-        walk_.next();
-      }
-      fill();
-      pause();
-    }
+  template <typename Operand>
+  WARPNORM_DEVICE bool has(Operand) const {
+    return args.reads[Operand::slot].data;
   }
-
-  template <typename Use>
-  WARPNORM_DEVICE void for_each(Use&& use) {
-    for_each_in_batches(use, [] {});
+  template <typename Operand>
+  WARPNORM_DEVICE typename F::Values read(Operand) const {
+    return F::widen(F::read(args.reads[Operand::slot], offset), args.reads[Operand::slot].dtype);
   }
-
-  // Calls use(formula, walk, raw) at each step, with the formula of a fused activation.
-  template <typename Use>
-  WARPNORM_DEVICE void for_each(Activation kind, Use&& use) {
-    visit_formula(FusedActivations{}, kind, [&](auto formula) {
-      for_each([&](const Walk& at, const Raw& raw) { use(formula, at, raw); });
-    });
+  template <typename Operand>
+  WARPNORM_DEVICE void gradient(Operand, const typename F::Values& grad) const {
+    const Array& gradient = args.writes[Operand::slot];
+    if (Writes && gradient.data) write_values<F>(gradient, offset, grad);
   }
-
- private:
-  WARPNORM_DEVICE void fill() {
-    Walk ahead = walk_;
-    unrolled<kTilePacks>([&](int i) {
-      if (ahead.more()) raws_[i] = read_(ahead.offset());
-      ahead.next();
-    });
-  }
-
-  Walk walk_;
-  Read read_;
-  Raw raws_[kTilePacks] = {};
-};
-
-// xhat * weight + bias, as (x - pivot) * scale + shift. Constant data has no correction, and so
-// gives exactly the bias.
-template <typename Acc>
-struct Affine {
-  Acc pivot, scale, shift;
-
-  WARPNORM_DEVICE Acc operator()(Acc x) const { return fma(x - pivot, scale, shift); }
 };
 
 template <typename Acc>
-WARPNORM_DEVICE Affine<Acc> affine_of(const ChannelNorm& args, const GroupStats<Acc>& stats,
-                                      int64_t channel) {
-  const Acc scale = stats.rstd * scalar_or<Acc>(1, args.weight, channel);
-  return {stats.pivot, scale, fma(-stats.correction, scale, scalar_or<Acc>(0, args.bias, channel))};
+WARPNORM_DEVICE ChannelMap<Acc> map_of(const ChannelArguments& args, const GroupStats<Acc>& stats,
+                                       int64_t channel) {
+  return ChannelMap<Acc>::of(stats, scalar_or<Acc>(1, args.reads[Weight::slot], channel),
+                             scalar_or<Acc>(0, args.reads[Bias::slot], channel));
 }
 
 template <typename Acc>
-WARPNORM_DEVICE GroupStats<Acc>* stats_of(const ChannelNorm& args, int64_t group) {
+WARPNORM_DEVICE GroupStats<Acc>* stats_of(const ChannelArguments& args, int64_t group) {
   return static_cast<GroupStats<Acc>*>(args.stats) + group;
 }
 

@@ -1,4 +1,4 @@
-// Sums over rows, for the gradients of weights and biases, in a fixed order and with no atomics.
+// Sums over rows, for the gradients that rows share, in a fixed order and with no atomics.
 //
 // Each thread keeps running sums of its own columns in shared memory, which leaves its registers
 // to the row. At the end a block adds up its teams and writes one row of partial sums.
@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/step.h"
 #include "cuda/tile.cuh"
 
 namespace warpnorm::cuda {
@@ -47,59 +48,79 @@ class SharedColumns {
   Chunk* first_;
 };
 
-template <typename F, int MaxPacks>
+// Calls visit(slot, set) for each of these operands whose gradient is being summed.
+template <typename... Operands, typename Visit>
+WARPNORM_DEVICE void for_each_shared_gradient(List<Operands...> operands, const GradientSets& sets,
+                                              Visit&& visit) {
+  operands.for_each([&]<typename Operand>(Operand) {
+    if constexpr (Operand::extent == Extent::Column || Operand::extent == Extent::Sample) {
+      if (sets.of[Operand::slot] >= 0) visit(Operand::slot, sets.of[Operand::slot]);
+    }
+  });
+}
+
+template <typename F>
 class ColumnSums {
   using Acc = typename F::Acc;
+  using Values = typename F::Values;
   using Columns = SharedColumns<F>;
   using Chunk = typename Columns::Chunk;
   static constexpr int kChunks = Columns::kChunks;
 
  public:
-  WARPNORM_DEVICE ColumnSums(const TilePlan& plan, int set)
-      : plan_(plan), set_(set), own_(of_team(threadIdx.y)) {}
-
-  WARPNORM_DEVICE void clear() {
+  template <typename Operands>
+  WARPNORM_DEVICE ColumnSums(const TilePlan& plan, Operands operands) : plan_(plan) {
+    for_each_shared_gradient(operands, plan.sets, [&](int, int set) {
 #pragma unroll 1
-    for (int pack = 0; pack < plan_.packs; ++pack) own_.set(pack, {});
+      for (int pack = 0; pack < plan.packs; ++pack) of_team(set, threadIdx.y).set(pack, {});
+    });
   }
 
-  // sum = update(i, sum), for each element i of a pack.
-  template <typename Update>
-  WARPNORM_DEVICE void accumulate(int pack, Update&& update) {
-    auto sums = own_.get(pack);
-    unrolled<F::kSize>([&](int i) { sums[i] = update(i, sums[i]); });
-    own_.set(pack, sums);
-  }
-
-  // Writes the block's totals to its row of partial sums. Every thread must call it.
-  WARPNORM_DEVICE void write(const Tile<F, MaxPacks>& tile, Acc* partials) const {
-    __syncthreads();  // Every team has finished its rows.
-#pragma unroll 1
-    for (int index = threadIdx.y; tile.has(index / kChunks); index += blockDim.y) {
-      Chunk total{};
-#pragma unroll 2
-      for (unsigned team = 0; team < blockDim.y; ++team) {
-        const Chunk sums = of_team(team).chunk(index);
-        unrolled<Columns::kChunkSize>([&](int i) { total[i] += sums[i]; });
-      }
-      store(reinterpret_cast<Chunk*>(partials + tile.column(index / kChunks)) + index % kChunks,
-            total);
+  // Adds term, or term * factor, to one pack of an operand's gradient, if that is wanted.
+  template <typename... Factor>
+  WARPNORM_DEVICE void add(int slot, int pack, const Values& term, const Factor&... factor) {
+    if (plan_.sets.of[slot] < 0) return;
+    Columns own = of_team(plan_.sets.of[slot], threadIdx.y);
+    if constexpr (sizeof...(factor) == 0) {
+      own.set(pack, own.get(pack) + term);
+    } else {
+      own.set(pack, F::Math::fma(term, factor..., own.get(pack)));
     }
   }
 
+  // Writes the block's totals to partials[set][row_block]. Every thread must call it.
+  template <typename Operands, int MaxPacks>
+  WARPNORM_DEVICE void write(Operands operands, const Tile<F, MaxPacks>& tile, Acc* partials,
+                             int64_t row_block, int64_t width) const {
+    for_each_shared_gradient(operands, plan_.sets, [&](int, int set) {
+      Acc* row = partials + (set * plan_.row_blocks + row_block) * width;
+      __syncthreads();  // Every team has finished its rows.
+#pragma unroll 1
+      for (int index = threadIdx.y; tile.has(index / kChunks); index += blockDim.y) {
+        Chunk total{};
+#pragma unroll 2
+        for (unsigned team = 0; team < blockDim.y; ++team) {
+          total = total + Chunk(of_team(set, team).chunk(index));
+        }
+        store(reinterpret_cast<Chunk*>(row + tile.column(index / kChunks)) + index % kChunks,
+              total);
+      }
+    });
+  }
+
  private:
-  WARPNORM_DEVICE Columns of_team(unsigned team) const {
-    return {plan_, plan_.scale_slots + (set_ * blockDim.y + team) * blockDim.x + threadIdx.x};
+  WARPNORM_DEVICE Columns of_team(int set, unsigned team) const {
+    return {plan_, plan_.weight_slots + (set * blockDim.y + team) * blockDim.x + threadIdx.x};
   }
 
   const TilePlan& plan_;
-  int set_;
-  Columns own_;
 };
 
-// Adds partials[set][row_blocks][width] into `first` and `second`. An absent one has no set.
+// Adds up partials[set][row_blocks][width] into each gradient that has a set. The blocks are shared
+// equally among the samples, for which a Sample operand's gradient has a row each.
 template <typename Acc>
-void finish_column_sums(const Acc* partials, int64_t row_blocks, int64_t width, Array first,
-                        Array second, const Runtime& runtime);
+void finish_column_sums(const Arguments& args, const GradientSets& sets, const Acc* partials,
+                        int64_t row_blocks, int64_t width, const Runtime& runtime,
+                        int64_t samples = 1);
 
 }  // namespace warpnorm::cuda

@@ -1,11 +1,12 @@
 // Formats keep storage types out of the kernels. A format F has
 //   Acc, kSize        the arithmetic type, and the elements in a pack
-//   kVectorised       whether a pack is several elements in one access
+//   kAligned, kMixed  whether a pack is one access, and whether operands may differ in type
+//   Math              the policy for formulas on Values
 //   Raw, Values       a pack as it is stored, and as kSize values of Acc
 //   bytes             the size of one stored element
 //   read, write       between memory and Raw
 //   widen, narrow     between Raw and Values
-//   settle            a Raw that widens as DType::Float32 whatever its type was, with no branch
+//   with_fixed_type   a Raw that widens as DType::Float32 whatever its type was, with no branch
 //   Parameters        the format of a weight or bias, whose type may differ from the data's
 //   parameter         Values from a weight or bias, read and widened at once.
 // Reading and widening are apart so that a thread can issue many loads before it waits for one.
@@ -14,25 +15,10 @@
 #include <cstring>
 #include <type_traits>
 
+#include "cuda/packs.cuh"
 #include "cuda/plan.h"
-#include "cuda/platform.cuh"
 
 namespace warpnorm::cuda {
-
-template <typename T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
-  T elements[N];
-
-  WARPNORM_DEVICE T& operator[](int i) { return elements[i]; }
-  WARPNORM_DEVICE const T& operator[](int i) const { return elements[i]; }
-};
-
-// Calls f(0) to f(N - 1), unrolled so that arrays indexed by the argument stay in registers.
-template <int N, typename F>
-WARPNORM_DEVICE void unrolled(F&& f) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) f(i);
-}
 
 // ---- N elements of one storage type T, in 32-bit words ----
 
@@ -119,7 +105,8 @@ struct Floats;
 template <typename T, bool Aligned>
 struct Halves {
   static constexpr int kSize = 8;
-  static constexpr bool kVectorised = Aligned;
+  static constexpr bool kAligned = Aligned, kMixed = false;
+  using Math = PackMath<float, kSize>;
   using Acc = float;
   using Raw = Pack<uint32_t, 4>;
   using Values = Pack<float, kSize>;
@@ -145,7 +132,7 @@ struct Halves {
     Stored::narrow(values.elements, raw);
     return raw;
   }
-  static WARPNORM_DEVICE Raw settle(const Raw& raw, DType) { return raw; }
+  static WARPNORM_DEVICE Raw with_fixed_type(const Raw& raw, DType) { return raw; }
   static WARPNORM_DEVICE Values parameter(Array array, int64_t index) {
     if (array.dtype != DType::Float32) return widen(read(array, index), array.dtype);
     using Wide = Storage<float, 4, Aligned>;
@@ -164,7 +151,8 @@ struct Halves {
 template <int N, bool Aligned>
 struct Floats {
   static constexpr int kSize = N;
-  static constexpr bool kVectorised = Aligned && N > 1;
+  static constexpr bool kAligned = Aligned, kMixed = true;
+  using Math = PackMath<float, kSize>;
   using Acc = float;
   using Raw = Pack<uint32_t, N>;
   using Values = Pack<float, N>;
@@ -199,7 +187,7 @@ struct Floats {
     visit(dtype, [&](auto stored) { stored.narrow(values.elements, raw); });
     return raw;
   }
-  static WARPNORM_DEVICE Raw settle(const Raw& raw, DType dtype) {
+  static WARPNORM_DEVICE Raw with_fixed_type(const Raw& raw, DType dtype) {
     return narrow(widen(raw, dtype), DType::Float32);
   }
   static WARPNORM_DEVICE Values parameter(Array array, int64_t index) {
@@ -221,7 +209,8 @@ struct Floats {
 
 struct Doubles {
   static constexpr int kSize = 1;
-  static constexpr bool kVectorised = false;
+  static constexpr bool kAligned = true, kMixed = false;
+  using Math = PackMath<double, kSize>;
   using Acc = double;
   using Raw = Pack<double, 1>;
   using Values = Raw;
@@ -236,7 +225,7 @@ struct Doubles {
   }
   static WARPNORM_DEVICE Values widen(const Raw& raw, DType) { return raw; }
   static WARPNORM_DEVICE Raw narrow(const Values& values, DType) { return values; }
-  static WARPNORM_DEVICE Raw settle(const Raw& raw, DType) { return raw; }
+  static WARPNORM_DEVICE Raw with_fixed_type(const Raw& raw, DType) { return raw; }
   static WARPNORM_DEVICE Values parameter(Array array, int64_t index) { return read(array, index); }
 };
 
@@ -254,18 +243,11 @@ WARPNORM_DEVICE Pack<T, N> afresh(Pack<T, N> raw) {
   return raw;
 }
 
-template <typename F>
-WARPNORM_DEVICE typename F::Values splat(typename F::Acc value) {
-  typename F::Values values;
-  unrolled<F::kSize>([&](int i) { values[i] = value; });
-  return values;
-}
-
 // One pack of an optional weight or bias.
 template <typename F>
 WARPNORM_DEVICE typename F::Values parameter_or(typename F::Acc absent, Array array,
                                                 int64_t index) {
-  return array.data ? F::parameter(array, index) : splat<F>(absent);
+  return array.data ? F::parameter(array, index) : F::Math::splat(absent);
 }
 
 template <typename Acc>

@@ -1,178 +1,187 @@
-// output = f(input + bias), or f(input) * up, and their gradients.
-//
-// A team takes one tile of one row. For a bias's gradient the teams are persistent, and go on to
-// further rows of the same tile.
-#include "cuda/activations.cuh"
+// Plain and gated activations. A team takes one tile of one row. For a Column's gradient the teams
+// are persistent, and go on to further rows of the same tile.
+#include "core/steps.h"
 #include "cuda/column_sums.cuh"
-#include "cuda/kernels.h"
+#include "cuda/cuda_kernels.h"
 #include "cuda/launch.cuh"
+#include "cuda/pointwise_plan.h"
 
 namespace warpnorm::cuda {
 namespace {
 
-template <typename F>
-using PointwiseTile = Tile<F, kTilePacks>;
+// A thread's share of one tile of the input and its partner, or of their gradients.
+template <typename F, typename Step>
+class Couples {
+  using Partner = typename Step::Partner;
+  using Couple = PointwiseGradients<typename F::Values>;
+  using RowTile = Tile<F, kTilePacks>;
+  static constexpr bool kColumn = Partner::extent == Extent::Column;
+  static constexpr int kSize = F::kSize;
+
+ public:
+  WARPNORM_DEVICE Couples(const PointwiseArguments& args, const Rows* operands, int64_t row,
+                          const RowTile& tile)
+      : tile_(tile),
+        paired_(!Step::kSpecialised && args.paired),
+        input_(row_of<F>(operands[kInput], row)),
+        partner_(kColumn ? Array(operands[kPartner]) : row_of<F>(operands[kPartner], row)) {}
+
+  WARPNORM_DEVICE void fetch() {
+    if (!paired_) {
+      tile_.read(input_, inputs_);
+      if constexpr (!kColumn) tile_.read(partner_, partners_);
+      return;
+    }
+    tile_.for_each([&](int pack) {
+      inputs_[pack] = F::read(input_, 2 * tile_.column(pack));
+      partners_[pack] = F::read(input_, 2 * tile_.column(pack) + kSize);
+    });
+  }
+
+  WARPNORM_DEVICE Couple read(int pack) const {
+    const auto first = F::widen(inputs_[pack], input_.dtype);
+    if constexpr (kColumn) {
+      return {first, parameter_or<F>(Partner::absent, partner_, tile_.column(pack))};
+    }
+    if (!paired_) return {first, F::widen(partners_[pack], partner_.dtype)};
+    const auto second = F::widen(partners_[pack], input_.dtype);
+    const auto element = [&](int i) { return i < kSize ? first[i % kSize] : second[i % kSize]; };
+    return {pack_of<kSize>([&](int i) { return element(2 * i); }),
+            pack_of<kSize>([&](int i) { return element(2 * i + 1); })};
+  }
+
+  // A Column's gradient is left to be summed.
+  WARPNORM_DEVICE void write(int pack, const Couple& values) const {
+    if (!paired_) {
+      tile_.write(input_, pack, values.input);
+      if constexpr (!kColumn) tile_.write(partner_, pack, values.partner);
+      return;
+    }
+    const auto element = [&](int i) { return i % 2 ? values.partner[i / 2] : values.input[i / 2]; };
+    unrolled<2>([&](int half) {
+      write_values<F>(input_, 2 * tile_.column(pack) + half * kSize,
+                      pack_of<kSize>([&](int i) { return element(half * kSize + i); }));
+    });
+  }
+
+ private:
+  const RowTile& tile_;
+  bool paired_;
+  Array input_, partner_;
+  typename RowTile::Raws inputs_ = {}, partners_ = {};
+};
 
 // Calls visit(formula, pack) for each pack of a tile.
 template <typename F, typename Visit>
-WARPNORM_DEVICE void for_each_pack(const Pointwise& args, const PointwiseTile<F>& tile,
+WARPNORM_DEVICE void for_each_pack(const PointwiseArguments& args, const Tile<F, kTilePacks>& tile,
                                    Visit&& visit) {
   visit_formula(PointwiseActivations{}, args.activation,
                 [&](auto formula) { tile.for_each([&](int pack) { visit(formula, pack); }); });
 }
 
-template <typename F>
-WARPNORM_DEVICE typename F::Values biased(const Pointwise& args, const typename F::Raw& raw,
-                                          int64_t column) {
-  auto x = F::widen(raw, args.input.dtype);
-  if (args.bias.data) {
-    const auto bias = F::parameter(args.bias, column);
-    unrolled<F::kSize>([&](int i) { x[i] += bias[i]; });
-  }
-  return x;
-}
-
-template <typename F, bool Gated>
-__global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads)
-    pointwise_forward_kernel(int64_t first_block, PointwiseForward args, TilePlan plan) {
+template <typename F, typename Step>
+__global__ void __launch_bounds__(kBlockThreads,
+                                  (Step::kSpecialised ? kForwardThreads : kBackwardThreads) /
+                                      kBlockThreads)
+    pointwise_forward_kernel(int64_t first_block, PointwiseArguments args, TilePlan plan) {
   const TileBlock block(plan, first_block + blockIdx.x);
   const int64_t row = block.row_block * blockDim.y + threadIdx.y;
   if (row >= args.rows) return;
 
-  const PointwiseTile<F> tile(plan, block.tile, args.width);
-  const Array input_row = row_of<F>(args.input, row), up_row = row_of<F>(args.up, row);
-  typename PointwiseTile<F>::Raws inputs, ups;
-  tile.read(input_row, inputs);
-  if constexpr (Gated) tile.read(up_row, ups);
+  const Tile<F, kTilePacks> tile(plan, block.tile, args.width);
+  Couples<F, Step> operands(args, args.reads, row, tile);
+  operands.fetch();
 
-  const Array output = row_of<F>(args.output, row);
+  const Array output = row_of<F>(args.writes[kOutput], row);
   for_each_pack(args, tile, [&](auto formula, int pack) {
-    auto y = Gated ? F::widen(inputs[pack], args.input.dtype)
-                   : biased<F>(args, inputs[pack], tile.column(pack));
-    activate(formula, y);
-    if constexpr (Gated) {
-      const auto up = F::widen(ups[pack], args.up.dtype);
-      unrolled<F::kSize>([&](int i) { y[i] *= up[i]; });
-    }
-    tile.write(output, pack, y);
+    const auto [input, partner] = operands.read(pack);
+    tile.write(output, pack,
+               Step::template forward<typename F::Math>(args, formula, input, partner));
   });
 }
 
-template <typename F, typename Acc = typename F::Acc>
+template <typename F, typename Step>
 __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThreads)
-    plain_backward_kernel(int64_t first_block, PointwiseBackward args, TilePlan plan,
-                          Acc* partials) {
+    pointwise_backward_kernel(int64_t first_block, PointwiseArguments args, TilePlan plan,
+                              typename F::Acc* partials) {
+  constexpr bool kShared = Step::Partner::extent == Extent::Column;
   const TileBlock block(plan, first_block + blockIdx.x);
-  const PointwiseTile<F> tile(plan, block.tile, args.width);
-  ColumnSums<F, kTilePacks> bias_sums(plan, 0);
-  if (partials) bias_sums.clear();
+  const Tile<F, kTilePacks> tile(plan, block.tile, args.width);
+  ColumnSums<F> sums(plan, typename Step::Operands{});
 
   for (int64_t row = block.row_block * blockDim.y + threadIdx.y; row < args.rows;
        row += plan.row_blocks * blockDim.y) {
-    const Array input_row = row_of<F>(args.input, row), grad_row = row_of<F>(args.grad_output, row);
-    typename PointwiseTile<F>::Raws inputs{}, grads{};
-    tile.read(input_row, inputs);
-    tile.read(grad_row, grads);
+    Couples<F, Step> operands(args, args.reads, row, tile);
+    const Array grad_output = row_of<F>(args.reads[kGradOutput], row);
+    typename F::Raw grads[kTilePacks] = {};
+    operands.fetch();
+    tile.read(grad_output, grads);
 
-    const Array grad_input = row_of<F>(args.grad_input, row);
+    const Couples<F, Step> gradients(args, args.writes, row, tile);
     for_each_pack(args, tile, [&](auto formula, int pack) {
-      const auto x = biased<F>(args, inputs[pack], tile.column(pack));
-      auto grad = F::widen(grads[pack], args.grad_output.dtype);
-      differentiate(formula, x, grad);
-      tile.write(grad_input, pack, grad);
-      if (partials) bias_sums.accumulate(pack, [&](int i, Acc sum) { return sum + grad[i]; });
+      const auto [input, partner] = operands.read(pack);
+      const auto values = Step::template backward<typename F::Math>(
+          args, formula, input, partner, F::widen(grads[pack], grad_output.dtype));
+      gradients.write(pack, values);
+      if constexpr (kShared) sums.add(kPartner, pack, values.partner);
     });
+    if constexpr (!kShared) return;
   }
-  if (partials) bias_sums.write(tile, partials + block.row_block * args.width);
+  sums.write(typename Step::Operands{}, tile, partials, block.row_block, args.width);
 }
 
-template <typename F>
-__global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThreads)
-    gated_backward_kernel(int64_t first_block, PointwiseBackward args, TilePlan plan) {
-  const TileBlock block(plan, first_block + blockIdx.x);
-  const int64_t row = block.row_block * blockDim.y + threadIdx.y;
-  if (row >= args.rows) return;
-
-  const PointwiseTile<F> tile(plan, block.tile, args.width);
-  const Array gate_row = row_of<F>(args.input, row), up_row = row_of<F>(args.up, row);
-  const Array grad_row = row_of<F>(args.grad_output, row);
-  typename PointwiseTile<F>::Raws gates, ups, grads;
-  tile.read(gate_row, gates);
-  tile.read(up_row, ups);
-  tile.read(grad_row, grads);
-
-  const Array grad_gate = row_of<F>(args.grad_input, row), grad_up = row_of<F>(args.grad_up, row);
-  for_each_pack(args, tile, [&](auto formula, int pack) {
-    const auto grad = F::widen(grads[pack], args.grad_output.dtype);
-    auto to_up = F::widen(gates[pack], args.input.dtype);
-    auto to_gate = F::widen(ups[pack], args.up.dtype);
-    unrolled<F::kSize>([&](int i) { to_gate[i] *= grad[i]; });
-    // The compiler lets the formula and its derivative share their exponential.
-    differentiate(formula, to_up, to_gate);
-    activate(formula, to_up);
-    unrolled<F::kSize>([&](int i) { to_up[i] *= grad[i]; });
-    tile.write(grad_gate, pack, to_gate);
-    tile.write(grad_up, pack, to_up);
+void launch_forward(const PointwiseArguments& args, Runtime& runtime) {
+  const TilePlan plan = plan_pointwise(args, device_of(runtime));
+  visit_step<Family::Pointwise>(args.step, [&]<typename Step>(Step) {
+    visit_format(plan.packing, [&]<typename F>(F) {
+      launch<pointwise_forward_kernel<F, Step>>(plan.launch, runtime, args, plan);
+    });
   });
 }
 
-void launch_pointwise(const PointwiseForward& args, Runtime& runtime) {
-  const TilePlan plan = plan_pointwise_forward(args, device_of(runtime));
-  visit_format(plan.packing, [&]<typename F>(F) {
-    if (args.up.data) {
-      launch<pointwise_forward_kernel<F, true>>(plan.launch, runtime, args, plan);
-    } else {
-      launch<pointwise_forward_kernel<F, false>>(plan.launch, runtime, args, plan);
-    }
-  });
-}
-
-void launch_pointwise(const PointwiseBackward& args, Runtime& runtime) {
-  const TilePlan plan = plan_pointwise_backward(args, device_of(runtime));
-  visit_format(plan.packing, [&]<typename F>(F) {
-    using Acc = typename F::Acc;
-    if (args.up.data) return launch<gated_backward_kernel<F>>(plan.launch, runtime, args, plan);
-    Acc* partials =
-        args.grad_bias.data ? scratch<Acc>(runtime, plan.row_blocks * args.width) : nullptr;
-    launch<plain_backward_kernel<F>>(plan.launch, runtime, args, plan, partials);
-    if (partials) {
-      finish_column_sums(partials, plan.row_blocks, args.width, args.grad_bias, {}, runtime);
-    }
+void launch_backward(const PointwiseArguments& args, Runtime& runtime) {
+  const TilePlan plan = plan_pointwise(args, device_of(runtime));
+  visit_step<Family::Pointwise>(args.step, [&]<typename Step>(Step) {
+    visit_format(plan.packing, [&]<typename F>(F) {
+      auto* partials =
+          scratch<typename F::Acc>(runtime, plan.sets.count * plan.row_blocks * args.width);
+      launch<pointwise_backward_kernel<F, Step>>(plan.launch, runtime, args, plan, partials);
+      finish_column_sums(args, plan.sets, partials, plan.row_blocks, args.width, runtime);
+    });
   });
 }
 
 // A dense tensor arrives as one long row, whose strides mean nothing and whose length may be odd.
 // It runs as whole packs, and then a tail of single elements.
-template <typename Args, typename... Operands>
-void launch_body_and_tail(Args args, Runtime& runtime, Operands... operands) {
+void launch_body_and_tail(PointwiseArguments args, Runtime& runtime, decltype(launch_forward) run) {
   constexpr int64_t kWidestPack = 8, kWorthASecondLaunch = 1 << 16;
-  if (args.rows == 1) {
-    (((args.*operands) = Rows{(args.*operands).data, (args.*operands).dtype}), ...);
-  }
+  const auto for_each_operand = [&](const auto& f) {
+    std::ranges::for_each(args.reads, f);
+    std::ranges::for_each(args.writes, f);
+  };
+  if (args.rows == 1) for_each_operand([](Rows& rows) { rows = Rows{Array(rows)}; });
   const int64_t tail = args.width % kWidestPack, body = args.width - tail;
-  if (args.rows > 1 || args.bias.data || tail == 0 || body < kWorthASecondLaunch) {
-    return launch_pointwise(args, runtime);
-  }
+  const Array& partner = args.reads[kPartner];
+  const bool flat =
+      args.rows == 1 && !args.paired && !(partner.data && partner.extent == Extent::Column);
+  if (!flat || tail == 0 || body < kWorthASecondLaunch) return run(args, runtime);
   args.width = body;
-  launch_pointwise(args, runtime);
-  for (Rows* rows : {&(args.*operands)...}) {
-    if (rows->data) rows->data = static_cast<char*>(rows->data) + body * size_of(rows->dtype);
-  }
+  run(args, runtime);
+  for_each_operand([&](Rows& rows) {
+    if (rows.data) rows.data = static_cast<char*>(rows.data) + body * size_of(rows.dtype);
+  });
   args.width = tail;
-  launch_pointwise(args, runtime);
+  run(args, runtime);
 }
 
 }  // namespace
 
-void pointwise_forward(const PointwiseForward& args, Runtime& runtime) {
-  using Args = PointwiseForward;
-  launch_body_and_tail(args, runtime, &Args::input, &Args::up, &Args::output);
+void pointwise_forward(const PointwiseArguments& args, Runtime& runtime) {
+  launch_body_and_tail(args, runtime, launch_forward);
 }
 
-void pointwise_backward(const PointwiseBackward& args, Runtime& runtime) {
-  using Args = PointwiseBackward;
-  launch_body_and_tail(args, runtime, &Args::input, &Args::up, &Args::grad_output,
-                       &Args::grad_input, &Args::grad_up);
+void pointwise_backward(const PointwiseArguments& args, Runtime& runtime) {
+  launch_body_and_tail(args, runtime, launch_backward);
 }
 
 }  // namespace warpnorm::cuda

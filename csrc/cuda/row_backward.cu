@@ -1,268 +1,270 @@
-// With g = grad_output * scale:
-//   grad_input = rstd * ((g - mean(g)) - xhat * mean(g * xhat)) + grad_summed
-//   grad_weight = sum over rows of grad_output * xhat, and grad_bias of grad_output.
+// The gradients of norms over rows.
 //
-// Persistent teams take one row after another. Each row is read once and held in registers, while
-// the scale and the parameter gradients stay in shared memory. A row of several tiles is shared
-// between blocks, so its two means come from a pass of their own.
+// Persistent teams take one row of a sample after another. Each row is read once and held in
+// registers, while the gradients that rows share are summed in shared memory. A row of several
+// tiles is shared between blocks, so its two means take a launch of their own.
 #include "cuda/column_sums.cuh"
-#include "cuda/kernels.h"
+#include "cuda/cuda_kernels.h"
 #include "cuda/launch.cuh"
-#include "cuda/rows.cuh"
+#include "cuda/row_access.cuh"
+#include "cuda/row_plan.h"
 #include "cuda/team.cuh"
 
 namespace warpnorm::cuda {
 namespace {
 
-// The sums or the means of g and of g * xhat.
 template <typename Acc>
-using RowMeans = Pack<Acc, 2>;
+WARPNORM_DEVICE Statistics<Acc> saved_stats(const RowArguments& args, int64_t row, bool centered) {
+  const Acc* saved = static_cast<const Acc*>(args.stats) + row * row_stats_size(centered);
+  if (!centered) return {load(saved)};
+  return {load(saved), load(saved + 1), load(saved + 2)};
+}
 
-// Where one row lies. It need not exist.
-template <typename F>
-struct Source {
-  int64_t row;
-  Array input, grad_output;
-
-  WARPNORM_DEVICE Source(const RowBackward& args, int64_t row)
-      : row(row),
-        input(row_of<F>(args.input, row)),
-        grad_output(row_of<F>(args.grad_output, row)) {}
-};
-
-// A thread's share of one row, as it was read.
-template <typename F, int Packs>
-struct Operands {
-  using Acc = typename F::Acc;
-  typename F::Raw inputs[Packs] = {}, grads[Packs] = {};
-  RowStats<Acc> stats;
-
-  Operands() = default;
-  WARPNORM_DEVICE Operands(const RowBackward& args, const Source<F>& source,
-                           const Tile<F, Packs>& tile, bool centered) {
-    if (tile.has(0)) stats = RowStats<Acc>::read(args, source.row, centered);
-    tile.read(source.input, inputs);
-    tile.read(source.grad_output, grads);
-  }
-};
-
-// One pack's terms of the formula.
+// One pack's xhat, and its gradient g.
 template <typename F>
 struct Terms {
-  typename F::Values xhat, grad_output, g;
+  using Acc = typename F::Acc;
+  typename F::Values xhat, g;
 
-  template <int Packs>
-  WARPNORM_DEVICE Terms(const RowBackward& args, const Operands<F, Packs>& raw, int pack,
-                        const typename F::Values& scale)
-      : xhat(F::widen(raw.inputs[pack], args.input.dtype)),
-        grad_output(F::widen(raw.grads[pack], args.grad_output.dtype)) {
-    unrolled<F::kSize>([&](int i) {
-      xhat[i] = raw.stats.xhat(xhat[i]);
-      g[i] = grad_output[i] * scale[i];
-    });
+  template <typename Step, typename At>
+  static WARPNORM_DEVICE Terms of(const At& here, const Statistics<Acc>& stats) {
+    const auto xhat = normalise_pack<F, At::kCentered>(Step::source(here), stats);
+    return {xhat, Step::finish_backward(here, xhat, here.read(GradOutput{}))};
   }
 
-  WARPNORM_DEVICE void add_to(RowMeans<typename F::Acc>& sums) const {
-    unrolled<F::kSize>([&](int i) {
-      sums[0] += g[i];
-      sums[1] = fma(g[i], xhat[i], sums[1]);
-    });
+  WARPNORM_DEVICE void add_to(Totals<Acc>& sums) const {
+    unrolled<F::kSize>([&](int i) { sums.template add<Math<Acc>>(g[i], xhat[i]); });
+  }
+
+  template <bool Centered>
+  WARPNORM_DEVICE typename F::Values source_gradient(const Totals<Acc>& means, Acc rstd) const {
+    return pack_of<F::kSize>(
+        [&](int i) { return project<Math<Acc>, Centered>(g[i], xhat[i], means) * rstd; });
   }
 };
 
 template <typename Acc>
-WARPNORM_DEVICE RowMeans<Acc> team_means(Team<Acc> team, RowMeans<Acc> sums, Acc share,
-                                         bool centered) {
-  if (!centered) return {0, detail::sum(team, sums[1]) * share};
-  team.sum(sums.elements);
-  return {sums[0] * share, sums[1] * share};
+WARPNORM_DEVICE Totals<Acc> team_totals(Team<Acc> team, const Totals<Acc>& own, bool centered) {
+  if (!centered) return {0, detail::sum(team, own.products)};
+  Acc sums[] = {own.terms, own.products};
+  team.sum(sums);
+  return {sums[0], sums[1]};
 }
 
-// A block to a row of several tiles.
-template <typename F, typename Acc = typename F::Acc>
-__global__ void __launch_bounds__(kBackwardThreads, 1)
-    row_means_kernel(int64_t first_block, RowBackward args, RowConstants<Acc> constants,
-                     TilePlan plan, RowMeans<Acc>* means) {
-  constexpr int kPacks = row_backward_packs(F::kSize);
-  const Source<F> source(args, first_block + blockIdx.x);
-  RowMeans<double> total{};
-#pragma unroll 1
-  for (int64_t index = 0; index < plan.tiles; ++index) {
-    const Tile<F, kPacks> tile(plan, index, args.width);
-    const Operands<F, kPacks> raw(args, source, tile, args.centered);
-    RowMeans<Acc> sums{};
-    tile.for_each([&](int pack) {
-      const auto scale = constants.scale(parameter_or<F>(1, args.weight, tile.column(pack)));
-      Terms<F>(args, raw, pack, scale).add_to(sums);
-    });
-    unrolled<2>([&](int i) { total[i] += sums[i]; });
-  }
-  const auto result =
-      team_means(Team<Acc>(), {static_cast<Acc>(total[0]), static_cast<Acc>(total[1])},
-                 constants.share, args.centered);
-  if (threadIdx.x == 0) store(means + source.row, result);
+template <typename Acc>
+WARPNORM_DEVICE Totals<Acc> means_from(const RowArguments& args, Totals<Acc> totals, Acc rstd) {
+  totals.products = unless_floored<Acc>(totals.products, rstd, args);
+  return totals * args.share.as<Acc>();
 }
+
+// What `at.gradient` does for one pack: it is summed, or written, if it is wanted at all.
+template <bool InputWanted, typename F, int Packs>
+WARPNORM_DEVICE auto reporter(const RowArguments& args, ColumnSums<F>& sums, int64_t row,
+                              const Tile<F, Packs>& tile, int pack) {
+  return [&, row, pack]<typename Operand>(Operand, const auto& term, const auto&... factor) {
+    const Array& gradient = args.writes[Operand::slot];
+    if (args.sums_gradient(Operand::extent)) {
+      sums.add(Operand::slot, pack, term, factor...);
+    } else if ((InputWanted && Operand::slot == kInput) || gradient.data) {
+      tile.write(row_of<F>(gradient, row, args.width), pack, (term * ... * factor));
+    }
+  };
+}
+
+// ---- Rows of one tile, for a specialised step ----
 
 // Converts the weight once, for all the block's teams and rows. Every thread must call it.
-template <typename F, int Packs>
-WARPNORM_DEVICE SharedColumns<F> share_scale(const RowBackward& args,
-                                             const RowConstants<typename F::Acc>& constants,
-                                             const TilePlan& plan, const Tile<F, Packs>& tile) {
+template <typename F>
+WARPNORM_DEVICE SharedColumns<F> share_weight(const RowArguments& args, const TilePlan& plan,
+                                              const Tile<F, kTilePacks>& tile) {
   using P = typename F::Parameters;
-  SharedColumns<F> scale(plan, threadIdx.x);
+  const Array& weight = args.reads[Weight::slot];
+  SharedColumns<F> shared(plan, threadIdx.x);
   if (threadIdx.y == 0) {
-    typename P::Raw weights[Packs] = {};
-    tile.template read_or<P>(1, args.weight, weights);
-    unrolled<Packs>([&](int pack) {
-      const auto weight = P::widen(weights[pack], args.weight.dtype);
-      if (pack < plan.packs) scale.set(pack, constants.scale(weight));
+    typename P::Raw raws[kTilePacks] = {};
+    tile.template read_or<P>(Weight::absent, weight, raws);
+    unrolled<kTilePacks>([&](int pack) {
+      shared.set(pack, Weight::adjust<typename F::Math>(P::widen(raws[pack], weight.dtype), args));
     });
   }
   __syncthreads();
-  return scale;
+  return shared;
 }
 
-// Adds grad_summed to a row's gradient, and writes it.
-template <typename F, int Packs>
-WARPNORM_DEVICE void write_gradient(const RowBackward& args, int64_t row,
-                                    const Tile<F, Packs>& tile,
-                                    typename F::Values (&gradient)[Packs]) {
-  if (args.grad_summed.data) {  // Read only now, into the registers that xhat has left.
-    typename F::Raw raws[Packs] = {};
-    tile.read(row_of<F>(args.grad_summed, row), raws);
-    tile.for_each([&](int pack) {
-      const auto addend = F::widen(raws[pack], args.grad_summed.dtype);
-      unrolled<F::kSize>([&](int i) { gradient[pack][i] += addend[i]; });
-    });
-  }
-  const auto write = [&](const Array& array) {
-    const Array target = row_of<F>(array, row, args.width);
-    tile.for_each([&](int pack) { tile.write(target, pack, gradient[pack]); });
-  };
-  write(args.grad_input);
-  if (args.grad_cast.data) write(args.grad_cast);
-}
-
-// With `All`, also for the packs past the row's end. They were read as zeros and so add nothing,
-// and code with no branches needs fewer registers.
-template <bool All, typename F, int Packs, typename Visit>
-WARPNORM_DEVICE void for_each_pack(const Tile<F, Packs>& tile, Visit&& visit) {
-  unrolled<Packs>([&](int pack) {
-    if (All || tile.has(pack)) visit(pack);
-  });
-}
-
-// With `Ahead`, rows have one tile of kTilePacks, and a team reads its next row before it reduces
-// this one. Without `MayCenter`, the kernel serves only RMSNorm and leaves out the mean.
-template <typename F, bool Ahead, bool MayCenter, typename Acc = typename F::Acc>
+// A team reads its next row before it reduces this one. It works on all its packs: those past the
+// row's end were read as zeros and so add nothing, and code with no branches needs fewer registers.
+template <typename F, typename Step, bool Centered, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
-    row_backward_kernel(int64_t first_block, RowBackward args, RowConstants<Acc> constants,
-                        TilePlan plan, RowMeans<Acc>* known_means, Acc* partials) {
-  constexpr int kPacks = Ahead ? kTilePacks : row_backward_packs(F::kSize);
-  const bool centered = MayCenter && (Ahead || args.centered);
-  const bool wants_weight = args.grad_weight.data, wants_bias = MayCenter && args.grad_bias.data;
-  using RowTile = Tile<F, kPacks>;
-  const int64_t index = first_block + blockIdx.x;
-  const TileBlock block = Ahead ? TileBlock(index) : TileBlock(plan, index);
-  const RowTile columns = Ahead ? RowTile::only(args.width) : RowTile(plan, block.tile, args.width);
-  Operands<F, kPacks> raw;
-  const auto read = [&](const Source<F>& source) {
-    raw = Operands<F, kPacks>(args, source, columns.when(source.row < args.rows), centered);
+    held_row_backward_kernel(int64_t first_block, RowArguments args, TilePlan plan, Acc* partials) {
+  using RowTile = Tile<F, kTilePacks>;
+  const int64_t block = first_block + blockIdx.x;
+  const RowTile columns = RowTile::only(args.width);
+  RowPacks<F, kTilePacks> packs;
+  Statistics<Acc> stats;
+  const auto fetch = [&](const Row<F>& row) {
+    const RowTile tile = columns.when(row.index < args.rows);
+    packs = {};
+    stats = {};
+    if (tile.has(0)) stats = saved_stats<Acc>(args, row.index, Centered);
+    packs.fetch(args, row, tile, Input{});
+    packs.fetch(args, row, tile, GradOutput{});
   };
 
-  int64_t row = block.row_block * blockDim.y + threadIdx.y;
-  if constexpr (Ahead) read(Source<F>(args, row));
-
-  ColumnSums<F, kPacks> weight_sums(plan, 0), bias_sums(plan, wants_weight);
-  if (wants_weight) weight_sums.clear();
-  if (wants_bias) bias_sums.clear();
-  const auto scale = share_scale(args, constants, plan, columns);
+  int64_t index = block * blockDim.y + threadIdx.y;
+  fetch(Row<F>(args, index, Input{}, GradOutput{}));
+  ColumnSums<F> sums(plan, typename Step::Operands{});
+  const auto weight = share_weight(args, plan, columns);
   int half = 0;  // Of the scratch.
 
   // The whole block makes the same number of turns, because the reductions have barriers.
-  for (const int64_t step = plan.row_blocks * blockDim.y; row - threadIdx.y < args.rows;
-       row += step) {
-    const auto tile = columns.when(row < args.rows);
-    const Source<F> source(args, Ahead ? row + step : row);
-    if constexpr (!Ahead) read(source);
-
-    typename F::Values xhats[kPacks] = {}, gs[kPacks] = {};
-    RowMeans<Acc> sums{};
-    for_each_pack<Ahead>(tile, [&](int pack) {
-      const Terms<F> terms(args, raw, pack, scale.get(pack));
-      terms.add_to(sums);
-      xhats[pack] = terms.xhat;
-      gs[pack] = terms.g;
-      if (wants_weight) {
-        weight_sums.accumulate(
-            pack, [&](int i, Acc sum) { return fma(terms.grad_output[i], terms.xhat[i], sum); });
-      }
-      if (wants_bias) {
-        bias_sums.accumulate(pack, [&](int i, Acc sum) { return sum + terms.grad_output[i]; });
-      }
+  for (const int64_t step = plan.row_blocks * blockDim.y; index - threadIdx.y < args.rows;
+       index += step) {
+    const RowTile tile = columns.when(index < args.rows);
+    const Row<F> next(args, index + step, Input{}, GradOutput{});
+    Terms<F> terms[kTilePacks];
+    Totals<Acc> own;
+    unrolled<kTilePacks>([&](int pack) {
+      const auto read = [&]<typename Operand>(Operand operand) {
+        if constexpr (Operand::slot == Weight::slot) {
+          return weight.get(pack);
+        } else {
+          return packs.read(args, next, tile, pack, operand);
+        }
+      };
+      const auto report = reporter<true>(args, sums, index, tile, pack);
+      terms[pack] =
+          Terms<F>::template of<Step>(at<Centered>(args, index, tile, pack, read, report), stats);
+      terms[pack].add_to(own);
     });
-    const Acc rstd = raw.stats.rstd;
-    if constexpr (Ahead) read(source);
-    if (!args.grad_input.data) continue;
+    const Acc rstd = stats.rstd;
+    fetch(next);
+    if (!args.writes[kInput].data) continue;
 
-    RowMeans<Acc> means{};
-    if (Ahead || !known_means) {
-      means = team_means(Team<Acc>(half ^= 1), sums, constants.share, centered);
-    } else if (tile.has(0)) {
-      means = load(known_means + row);
-    }
-    for_each_pack<Ahead>(tile, [&](int pack) {
-      unrolled<F::kSize>([&](int i) {
-        const Acc g = MayCenter ? gs[pack][i] - means[0] : gs[pack][i];
-        gs[pack][i] = rstd * fma(-xhats[pack][i], means[1], g);
+    const auto means = means_from(args, team_totals(Team<Acc>(half ^= 1), own, Centered), rstd);
+    typename F::Values gradient[kTilePacks];
+    unrolled<kTilePacks>([&](int pack) {
+      gradient[pack] = terms[pack].template source_gradient<Centered>(means, rstd);
+    });
+    const auto write = [&] {
+      const Row<F> row(args, index, GradSummed{});
+      RowPacks<F, kTilePacks> late;  // Read only now, into the registers that xhat has left.
+      late.fetch(args, row, tile, GradSummed{});
+      tile.for_each([&](int pack) {
+        const auto read = [&](auto operand) { return late.read(args, row, tile, pack, operand); };
+        const auto report = reporter<true>(args, sums, index, tile, pack);
+        Step::source_backward(at<Centered>(args, index, tile, pack, read, report), gradient[pack]);
       });
-    });
-    write_gradient(args, row, tile, gs);
+    };
+    // NOLINTNEXTLINE(bugprone-branch-clone): each copy is compiled knowing the answer.
+    is_given(args, GradSummed{}) ? write() : write();
   }
-
-  if (wants_weight) weight_sums.write(columns, partials + block.row_block * args.width);
-  if (wants_bias) {
-    const int64_t skipped = wants_weight ? plan.row_blocks : 0;
-    bias_sums.write(columns, partials + (skipped + block.row_block) * args.width);
-  }
+  sums.write(typename Step::Operands{}, columns, partials, block, args.width);
 }
 
-// Reading ahead takes aligned packs. More than kTilePacks of them leave no registers for it.
-template <typename F, typename... Params>
-void launch_rows(const RowBackward& args, const RowConstants<typename F::Acc>& constants,
-                 const TilePlan& plan, const Runtime& runtime, Params... params) {
-  const auto run = [&]<bool Ahead, bool MayCenter>() {
-    launch<row_backward_kernel<F, Ahead, MayCenter>>(plan.launch, runtime, args, constants, plan,
-                                                     params...);
-  };
-  if constexpr (F::kVectorised) {
-    if (plan.tiles == 1 && plan.packs == kTilePacks) {
-      return args.centered ? run.template operator()<true, true>()
-                           : run.template operator()<true, false>();
+// ---- Any other row ----
+
+// It keeps a row as it was read, and computes the terms again after the reduction. Where a row has
+// several tiles, Phase::Reduce leaves tile_totals[row][tile], and Phase::Apply adds them up.
+template <typename F, typename Step, typename Acc = typename F::Acc>
+__global__ void __launch_bounds__(kBackwardThreads, 1)
+    row_backward_kernel(int64_t first_block, RowArguments args, TilePlan plan, Phase phase,
+                        Totals<Acc>* tile_totals, Acc* partials) {
+  constexpr int kPacks = row_backward_packs(Step::kSpecialised, F::kSize);
+  constexpr bool kCentered = Step::kMayCenter;
+  const bool centered = kCentered && args.centered;
+  const TileBlock block(plan, first_block + blockIdx.x);
+  const int64_t sample = block.row_block / plan.sample_blocks;
+  const Tile<F, kPacks> columns(plan, block.tile, args.width);
+  ColumnSums<F> sums(plan, typename Step::Operands{});
+  int half = 0;  // Of the scratch.
+
+  // The whole block makes the same number of turns, because the reductions have barriers.
+  for (int64_t first = (block.row_block - sample * plan.sample_blocks) * blockDim.y;
+       first < plan.sample_rows; first += plan.sample_blocks * blockDim.y) {
+    const bool exists = first + threadIdx.y < plan.sample_rows;
+    const auto tile = columns.when(exists);
+    const Row<F> row(args, args.row_of_sample(sample, first + threadIdx.y),
+                     typename Step::Operands{}, GradOutput{}, GradSummed{});
+    const auto stats = exists ? saved_stats<Acc>(args, row.index, centered) : Statistics<Acc>{};
+    RowPacks<F, kPacks> packs;
+    packs.fetch(args, row, tile, Input{});
+    packs.fetch(args, row, tile, GradOutput{});
+    packs.template fetch_others<Step>(args, row, tile);
+
+    Totals<Acc> totals;
+    if (phase == Phase::Apply) {
+#pragma unroll 1
+      for (int64_t each = threadIdx.x; exists && each < plan.tiles; each += blockDim.x) {
+        totals += load(tile_totals + row.index * plan.tiles + each);
+      }
+    } else {
+      tile.for_each([&](int pack) {
+        const auto here = at<kCentered>(args, row.index, tile, pack, [&](auto operand) {
+          return packs.template read<true>(args, row, tile, pack, operand);
+        });
+        Terms<F>::template of<Step>(here, stats).add_to(totals);
+      });
+    }
+    totals = team_totals(Team<Acc>(half ^= 1), totals, centered);
+    if (phase == Phase::Reduce) {
+      if (exists && threadIdx.x == 0)
+        store(tile_totals + row.index * plan.tiles + block.tile, totals);
+      continue;
+    }
+
+    const auto means = means_from(args, totals, stats.rstd);
+    if constexpr (Step::kSums && kPacks == kTilePacks) packs.fetch(args, row, tile, GradSummed{});
+    tile.for_each([&](int pack) {
+      const auto read = [&]<typename Operand>(Operand operand) {
+        if constexpr (Operand::slot == kGradSummed && kPacks > kTilePacks) {  // No room to fetch.
+          const Array& from = row.reads[kGradSummed];
+          return F::widen(F::read(from, tile.column(pack)), from.dtype);
+        } else {
+          return packs.read(args, row, tile, pack, operand);
+        }
+      };
+      const auto report = reporter<false>(args, sums, row.index, tile, pack);
+      const auto here = at<kCentered>(args, row.index, tile, pack, read, report);
+      const auto terms = Terms<F>::template of<Step>(here, stats);
+      Step::source_backward(here, terms.template source_gradient<kCentered>(means, stats.rstd));
+    });
+  }
+  if (phase == Phase::Reduce) return;
+  sums.write(typename Step::Operands{}, columns, partials, block.row_block, args.width);
+}
+
+template <typename F, typename Step, typename Acc = typename F::Acc>
+void launch_rows(const RowArguments& args, const TilePlan& plan, Acc* partials, Runtime& runtime) {
+  if constexpr (Step::kSpecialised && F::kAligned && F::kSize > 1) {
+    if (plan.held) {
+      return args.centered ? launch<held_row_backward_kernel<F, Step, true>>(plan.launch, runtime,
+                                                                             args, plan, partials)
+                           : launch<held_row_backward_kernel<F, Step, false>>(plan.launch, runtime,
+                                                                              args, plan, partials);
     }
   }
-  run.template operator()<false, true>();
+  const bool split = plan.tiles > 1 && args.writes[kInput].data;
+  auto* totals = scratch<Totals<Acc>>(runtime, split ? args.rows * plan.tiles : 0);
+  const auto run = [&](Phase phase) {
+    launch<row_backward_kernel<F, Step>>(plan.launch, runtime, args, plan, phase, totals, partials);
+  };
+  if (split) run(Phase::Reduce);
+  run(split ? Phase::Apply : Phase::Both);
 }
 
 }  // namespace
 
-void row_backward(const RowBackward& args, Runtime& runtime) {
-  const TilePlan plan = plan_row_backward(args, device_of(runtime));
-  visit_row_format(plan.packing, [&]<typename F>(F) {
-    using Acc = typename F::Acc;
-    const RowConstants<Acc> constants(args);
-    RowMeans<Acc>* means = nullptr;
-    if (plan.tiles > 1 && args.grad_input.data) {
-      means = scratch<RowMeans<Acc>>(runtime, args.rows);
-      launch<row_means_kernel<F>>(plan_row_means(args, plan), runtime, args, constants, plan,
-                                  means);
-    }
-    const int sets = (args.grad_weight.data != nullptr) + (args.grad_bias.data != nullptr);
-    Acc* partials = sets ? scratch<Acc>(runtime, sets * plan.row_blocks * args.width) : nullptr;
-    launch_rows<F>(args, constants, plan, runtime, means, partials);
-    if (partials) {
-      finish_column_sums(partials, plan.row_blocks, args.width, args.grad_weight, args.grad_bias,
-                         runtime);
+void row_backward(const RowArguments& args, Runtime& runtime) {
+  visit_step<Family::Rows>(args.step, [&]<typename Step>(Step) {
+    if constexpr (!Step::kQuantises) {
+      const TilePlan plan = plan_row_backward(args, Step::kSpecialised, device_of(runtime));
+      visit_row_format(plan.packing, [&]<typename F>(F) {
+        auto* partials =
+            scratch<typename F::Acc>(runtime, plan.sets.count * plan.row_blocks * args.width);
+        launch_rows<F, Step>(args, plan, partials, runtime);
+        finish_column_sums(args, plan.sets, partials, plan.row_blocks, args.width, runtime,
+                           args.samples);
+      });
     }
   });
 }

@@ -1,10 +1,10 @@
-// output = xhat * (weight + weight_offset) + bias, where xhat normalises input + residual.
-//
-// A team takes one row: a few lanes of a warp, a warp, or a block, by the width. An aligned row of
-// one tile is held in registers. Any other is streamed, in the same order of arithmetic.
-#include "cuda/kernels.h"
+// Norms over rows. A team takes one row: a few lanes of a warp, a warp, or a block, by the width.
+// For a specialised step, an aligned row of one tile is held in registers. Any other is streamed,
+// in the same order of arithmetic.
+#include "cuda/cuda_kernels.h"
 #include "cuda/launch.cuh"
-#include "cuda/rows.cuh"
+#include "cuda/row_access.cuh"
+#include "cuda/row_plan.h"
 #include "cuda/team.cuh"
 
 namespace warpnorm::cuda {
@@ -13,60 +13,43 @@ namespace {
 template <typename F>
 using RowTile = Tile<F, kTilePacks>;
 template <typename F>
-using Raws = typename F::Raw[kTilePacks];
-
-// Stands in for an absent bias. Adding it changes no value, not even the sign of a zero.
-constexpr float kNoBias = -0.0f;
+using Packs = RowPacks<F, kTilePacks>;
 
 // ---- The steps that both kernels share ----
 
 // Where 64 registers will do, this holds the compiler to them, so that more blocks are resident.
-constexpr int launch_bound(bool centered, bool wide_parameters) {
-  return wide_parameters || kNeedsMoreRegisters ? row_forward_threads(centered, wide_parameters)
-                                                : kForwardThreads;
+constexpr int launch_bound(bool centered, bool wide_columns) {
+  return !wide_columns && !kNeedsMoreRegisters ? kForwardThreads
+                                               : row_forward_threads(true, centered, wide_columns);
 }
 
 WARPNORM_DEVICE int64_t team_row(int64_t first_block) {
   return (first_block + afresh(blockIdx.x)) * blockDim.y + threadIdx.y;
 }
 
-// Where a row comes from.
-template <typename F>
-struct Source {
-  Array input, residual;
-  Array normalised;  // The row of `summed`, or else of the input.
+// Turns fetched packs of the input into packs of the step's sum, and writes them.
+template <typename Step, typename F>
+WARPNORM_DEVICE void write_sum(const RowArguments& args, const Row<F>& row, const Array& summed,
+                               const RowTile<F>& tile, Packs<F>& packs) {
+  packs.template fetch_others<Step>(args, row, tile);
+  tile.for_each([&](int pack) {
+    const auto read = [&](auto operand) { return packs.read(args, row, tile, pack, operand); };
+    const auto sum =
+        F::narrow(Step::sum(at<false>(args, row.index, tile, pack, read)), summed.dtype);
+    if constexpr (F::kAligned) packs.raws[kInput][pack] = sum;
+    F::write(summed, tile.column(pack), sum);
+  });
+}
 
-  WARPNORM_DEVICE Source(const RowForward& args, int64_t row)
-      : input(row_of<F>(args.input, row)), normalised(input) {
-    if (!args.residual.data) return;
-    residual = row_of<F>(args.residual, row);
-    normalised = row_of<F>(args.summed, row, args.width);
-  }
-
-  // Turns packs of the input into packs of `summed`, and writes them.
-  WARPNORM_DEVICE void add_residual(const RowTile<F>& tile, Raws<F>& raws) const {
-    Raws<F> residuals{};
-    tile.read(residual, residuals);
-    tile.for_each([&](int pack) {
-      auto sum = F::widen(raws[pack], input.dtype);
-      const auto addend = F::widen(residuals[pack], residual.dtype);
-      unrolled<F::kSize>([&](int i) { sum[i] += addend[i]; });
-      raws[pack] = F::narrow(sum, normalised.dtype);
-      F::write(normalised, tile.column(pack), raws[pack]);
-    });
-  }
-
-  WARPNORM_DEVICE void settle(Raws<F>& raws) const {
-    unrolled<kTilePacks>([&](int pack) { raws[pack] = F::settle(raws[pack], normalised.dtype); });
-  }
-};
-
-// A thread's sums of x - pivot over its settled packs.
-template <typename F, typename Acc>
-WARPNORM_DEVICE Sums<Acc> tile_sums(const RowTile<F>& tile, const Raws<F>& raws, Acc pivot) {
+// A thread's sums of source - pivot over one tile.
+template <typename Step, typename F, typename Acc>
+WARPNORM_DEVICE Sums<Acc> tile_sums(const RowArguments& args, const Row<F>& row,
+                                    const RowTile<F>& tile, const Packs<F>& packs, Acc pivot) {
   Sums<Acc> sums;
   tile.for_each([&](int pack) {
-    const auto x = F::widen(afresh(raws[pack]), DType::Float32);
+    const auto x = Step::source(at<false>(args, row.index, tile, pack, [&](auto operand) {
+      return packs.template read<true>(args, row, tile, pack, operand);
+    }));
     unrolled<F::kSize>([&](int i) { sums.add(x[i] - pivot); });
   });
   return sums;
@@ -74,178 +57,237 @@ WARPNORM_DEVICE Sums<Acc> tile_sums(const RowTile<F>& tile, const Raws<F>& raws,
 
 // The row's statistics. Every thread of the block must call it.
 template <typename Acc, bool Centered, typename SumsAbout>
-WARPNORM_DEVICE RowStats<Acc> measure(const RowConstants<Acc>& constants, SumsAbout sums_about) {
-  RowStats<Acc> stats;
+WARPNORM_DEVICE Statistics<Acc> measure(const RowArguments& args, SumsAbout sums_about) {
+  const Acc share = args.share.as<Acc>();
   if constexpr (Centered) {
-    const auto moments = detail::mean_variance<Acc>(Team<Acc>(), constants.share, sums_about);
-    stats = {detail::inverse_root(moments.variance, constants.eps), moments.pivot,
-             moments.correction};
+    const auto moments = detail::mean_variance<Acc>(Team<Acc>(), share, sums_about);
+    return {rsqrt(denominator<Acc>(moments.variance, args)), moments.pivot, moments.correction};
   } else {
-    stats.rstd = detail::inverse_rms(Team<Acc>(), sums_about(Acc{0}).squares, constants.share,
-                                     constants.eps);
+    const Acc mean_square = detail::sum(Team<Acc>(), sums_about(Acc{0}).squares) * share;
+    return {rsqrt(denominator<Acc>(nan_if_infinite(mean_square), args))};
   }
-  return stats;
 }
 
 // Saves the statistics of this team's row, and returns its output. The row is found afresh, which
 // spares two registers during the reduction.
-template <typename F, bool Centered>
-WARPNORM_DEVICE Array start_writing(const RowForward& args, int64_t first_block,
-                                    const RowStats<typename F::Acc>& stats) {
+template <typename F, bool Centered, typename Acc>
+WARPNORM_DEVICE Array start_writing(const RowArguments& args, int64_t first_block,
+                                    const Statistics<Acc>& stats) {
   const int64_t row = team_row(first_block);
-  if (args.stats && threadIdx.x == 0 && row < args.rows) stats.write(args, row, Centered);
-  return row_of<F>(args.output, row, args.width);
+  if (args.stats && threadIdx.x == 0 && row < args.rows) {
+    Acc* saved = static_cast<Acc*>(args.stats) + row * row_stats_size(Centered);
+    store(saved, stats.rstd);
+    if constexpr (Centered) {
+      store(saved + 1, stats.pivot);
+      store(saved + 2, stats.correction);
+    }
+  }
+  return row_of<F>(args.writes[kOutput], row, args.width);
 }
 
-// One pack of the output, from a settled pack of the row.
-template <typename F, bool Centered, typename Values = typename F::Values>
-WARPNORM_DEVICE Values normalise(const RowForward& args, const RowStats<typename F::Acc>& stats,
-                                 const typename F::Raw& raw, const Values& scale,
-                                 const Values& bias) {
-  auto y = F::widen(raw, DType::Float32);
-  unrolled<F::kSize>([&](int i) { y[i] = stats.xhat(y[i]); });
-  if (!Centered && args.round_before_scale) {
-    y = F::widen(F::narrow(y, args.types.narrowest), args.types.narrowest);
-  }
-  unrolled<F::kSize>(
-      [&](int i) { y[i] = Centered ? fma(y[i], scale[i], bias[i]) : y[i] * scale[i]; });
-  return y;
+template <typename Step, typename F, typename At>
+WARPNORM_DEVICE typename F::Values output_at(const At& here,
+                                             const Statistics<typename F::Acc>& stats) {
+  return Step::finish(here, normalise_pack<F, At::kCentered>(Step::source(here), stats));
 }
 
 // ---- Rows held in registers ----
 
-// The parameters wait in registers too, in format P, so that no load follows the reduction.
-template <typename F, typename P, bool Centered, typename Acc = typename F::Acc>
+// The Column operands wait in registers too, in format P, so that no load follows the reduction.
+template <typename F, typename P, typename Step, bool Centered, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(launch_bound(Centered, !std::is_same_v<F, P>), 1)
-    held_row_kernel(int64_t first_block, RowForward args, RowConstants<Acc> constants) {
-  const int64_t row = team_row(first_block);
-  const RowTile<F> tile = RowTile<F>::only(args.width).when(row < args.rows);
-  const Source<F> source(args, row);
+    held_row_kernel(int64_t first_block, RowArguments args) {
+  Row<F> row(args, team_row(first_block), typename Step::Operands{});
+  const RowTile<F> tile = RowTile<F>::only(args.width).when(row.index < args.rows);
 
-  Raws<F> raws{};
-  Raws<P> weights{}, biases{};
-  tile.read(source.input, raws);
-  if constexpr (!Centered) tile.template read_or<P>(1, args.weight, weights);
-  if (args.residual.data) source.add_residual(tile, raws);
-  if constexpr (Centered) {  // Two parameters fit only in the registers that the residual has left.
-    tile.template read_or<P>(1, args.weight, weights);
-    tile.template read_or<P>(kNoBias, args.bias, biases);
+  Packs<F> packs;
+  typename P::Raw columns[kOperands][kTilePacks] = {};
+  const auto fetch_columns = [&] {
+    Step::Operands::for_each([&]<typename Operand>(Operand) {
+      if constexpr (Operand::extent == Extent::Column) {
+        tile.template read_or<P>(Operand::absent, args.reads[Operand::slot],
+                                 columns[Operand::slot]);
+      }
+    });
+  };
+  packs.fetch(args, row, tile, Input{});
+  if constexpr (!Centered) fetch_columns();
+  if (args.writes[kSummed].data) {
+    const Array summed = row_of<F>(args.writes[kSummed], row.index, args.width);
+    write_sum<Step>(args, row, summed, tile, packs);
+    row.reads[kInput] = summed;
   }
-  source.settle(raws);
+  if constexpr (Centered) fetch_columns();  // Two fit only in the registers that the sum has left.
+  for (auto& raw : packs.raws[kInput]) raw = F::with_fixed_type(raw, row.reads[kInput].dtype);
+  row.reads[kInput].dtype = DType::Float32;
 
-  const auto stats =
-      measure<Acc, Centered>(constants, [&](Acc pivot) { return tile_sums(tile, raws, pivot); });
+  const auto stats = measure<Acc, Centered>(
+      args, [&](Acc pivot) { return tile_sums<Step>(args, row, tile, packs, pivot); });
 
   const Array output = start_writing<F, Centered>(args, first_block, stats);
   tile.for_each([&](int pack) {
-    const auto scale = constants.scale(P::widen(weights[pack], args.weight.dtype));
-    const auto bias = P::widen(biases[pack], args.bias.dtype);
-    tile.write(output, pack, normalise<F, Centered>(args, stats, raws[pack], scale, bias));
+    const auto read = [&]<typename Operand>(Operand operand) {
+      if constexpr (Operand::extent == Extent::Column) {
+        return Operand::template adjust<typename F::Math>(
+            P::widen(columns[Operand::slot][pack], args.reads[Operand::slot].dtype), args);
+      } else {
+        return packs.read(args, row, tile, pack, operand);
+      }
+    };
+    tile.write(output, pack,
+               output_at<Step, F>(at<Centered>(args, row.index, tile, pack, read), stats));
   });
 }
 
 // ---- Streamed rows ----
 
-// The row that is normalised, tile by tile, as often as asked. It waits between passes in shared
-// memory, as far as it fits.
-template <typename F>
+// A row, tile by tile, as often as asked. Its input waits between passes in shared memory, as far
+// as that goes.
+template <typename F, typename Step>
 class StreamedRow {
  public:
-  // Writes the sum with the residual, if there is one.
-  WARPNORM_DEVICE StreamedRow(const RowForward& args, const TilePlan& plan, int64_t row)
-      : plan_(plan), width_(row < args.rows ? args.width : 0), source_(args, row) {
-    const int64_t tiles = args.residual.data ? plan.tiles : plan.cached_tiles;
+  // Writes the step's sum, if there is one.
+  WARPNORM_DEVICE StreamedRow(const RowArguments& args, const TilePlan& plan, int64_t index)
+      : row(args, index, typename Step::Operands{}),
+        args_(args),
+        plan_(plan),
+        width_(index < args.rows ? args.width : 0) {
+    const bool sums = Step::kSums && args.writes[kSummed].data;
+    const Array summed = row_of<F>(args.writes[kSummed], index, args.width);
 #pragma unroll 1
-    for (int64_t index = 0; index < tiles; ++index) {
-      const RowTile<F> tile(plan, index, width_);
-      Raws<F> raws{};
-      tile.read(source_.input, raws);
-      if (args.residual.data) source_.add_residual(tile, raws);
-      source_.settle(raws);
-      if (index < plan.cached_tiles) {
-        tile.for_each([&](int pack) { cache(index, pack) = raws[pack]; });
+    for (int64_t each = 0; each < (sums ? plan.tiles : plan.cached_tiles); ++each) {
+      const RowTile<F> tile(plan, each, width_);
+      Packs<F> packs;
+      packs.fetch(args, row, tile, Input{});
+      if constexpr (Step::kSums) {
+        if (sums) write_sum<Step>(args, row, summed, tile, packs);
+      }
+      if (F::kAligned && each < plan.cached_tiles) {
+        tile.for_each([&](int pack) { cache(each, pack) = packs.raws[kInput][pack]; });
       }
     }
+    if (sums) row.reads[kInput] = summed;
   }
 
-  // Calls visit(tile, raws) for each tile. The packs are settled.
+  // Calls visit(tile, packs) for each tile.
   template <typename Visit>
   WARPNORM_DEVICE void for_each(Visit&& visit) const {
 #pragma unroll 1
-    for (int64_t index = 0; index < plan_.tiles; ++index) {
-      const RowTile<F> tile(plan_, index, width_);
-      Raws<F> raws{};
-      if (index < plan_.cached_tiles) {
-        tile.for_each([&](int pack) { raws[pack] = cache(index, pack); });
+    for (int64_t each = 0; each < plan_.tiles; ++each) {
+      const RowTile<F> tile(plan_, each, width_);
+      Packs<F> packs;
+      packs.template fetch_others<Step>(args_, row, tile);
+      if (F::kAligned && each < plan_.cached_tiles) {
+        tile.for_each([&](int pack) { packs.raws[kInput][pack] = cache(each, pack); });
       } else {
-        tile.read(source_.normalised, raws);
-        source_.settle(raws);
+        packs.fetch(args_, row, tile, Input{});
       }
-      visit(tile, raws);
+      visit(tile, packs);
     }
   }
 
+  Row<F> row;
+
  private:
-  // A thread reads back only what it wrote, here and in `summed`, so no barrier is needed.
+  // A thread reads back only what it wrote, here and in the sum, so no barrier is needed.
   WARPNORM_DEVICE typename F::Raw& cache(int tile, int pack) const {
-    const int slot = (tile * plan_.packs + pack) * blockDim.x + threadIdx.x;
-    return shared_memory<typename F::Raw>(kScratchBytes)[slot];
+    const int slot = ((tile * plan_.packs + pack) * blockDim.y + threadIdx.y) * blockDim.x;
+    return shared_memory<typename F::Raw>(kScratchBytes)[slot + threadIdx.x];
   }
 
+  const RowArguments& args_;
   const TilePlan& plan_;
   int64_t width_;
-  Source<F> source_;
 };
 
-template <typename F, bool Centered, typename Acc = typename F::Acc>
-__global__ void __launch_bounds__(launch_bound(Centered, false), 1)
-    streamed_row_kernel(int64_t first_block, RowForward args, RowConstants<Acc> constants,
-                        TilePlan plan) {
-  const int64_t row = team_row(first_block);
-  const StreamedRow<F> stream(args, plan, row);
+// for_each_output(visit) calls visit(tile, pack, values). Every thread of the block must call this.
+template <typename Step, typename F, typename ForEachOutput>
+WARPNORM_DEVICE void write_quantised(const RowArguments& args, int64_t row,
+                                     ForEachOutput for_each_output) {
+  using M = Math<float>;
+  const Array& output = args.writes[kOutput];
+  uint32_t peak = 0;  // As an integer, among which a NaN is the largest.
+  for_each_output([&](const auto&, int, const auto& y) {
+    unrolled<F::kSize>([&](int i) { peak = max(peak, M::as_words(y[i]) & 0x7fffffffU); });
+  });
+  const float scale = Step::template scale_of<M>(M::as_values(team_max(peak)), output.dtype);
+  if (threadIdx.x == 0 && row < args.rows) store(static_cast<float*>(args.stats) + row, scale);
 
-  const auto stats = measure<Acc, Centered>(constants, [&](Acc pivot) {
+  const float inverse = 1 / scale;
+  for_each_output([&](const auto& tile, int pack, const auto& y) {
+    // The output is a fresh tensor, in which a pack is always aligned.
+    std::conditional_t<F::kSize == 8, uint64_t,
+                       std::conditional_t<F::kSize == 4, uint32_t, uint8_t>>
+        bytes = 0;
+    unrolled<F::kSize>([&](int i) {
+      const float rough = y[i] * inverse;  // One step of Newton's makes it the quotient.
+      const float quotient = fma(fma(-rough, scale, y[i]), inverse, rough);
+      bytes |= static_cast<decltype(bytes)>(Step::template encode<M>(quotient, output.dtype))
+               << 8 * i;
+    });
+    auto* to = static_cast<uint8_t*>(output.data) + row * args.width + tile.column(pack);
+    store(reinterpret_cast<decltype(bytes)*>(to), bytes);
+  });
+}
+
+template <typename F, typename Step, bool Centered, typename Acc = typename F::Acc>
+__global__ void __launch_bounds__(row_forward_threads(Step::kSpecialised, Centered, false), 1)
+    streamed_row_kernel(int64_t first_block, RowArguments args, TilePlan plan) {
+  const StreamedRow<F, Step> stream(args, plan, team_row(first_block));
+  const Row<F>& row = stream.row;
+
+  const auto stats = measure<Acc, Centered>(args, [&](Acc pivot) {
     Sums<double> total;  // So that accuracy does not fall with the width.
-    stream.for_each([&](const auto& tile, const auto& raws) {
-      const Sums<Acc> sums = tile_sums(tile, raws, pivot);
+    stream.for_each([&](const auto& tile, const auto& packs) {
+      const Sums<Acc> sums = tile_sums<Step>(args, row, tile, packs, pivot);
       total.values += sums.values;
       total.squares += sums.squares;
     });
     return Sums<Acc>{static_cast<Acc>(total.values), static_cast<Acc>(total.squares)};
   });
 
-  const Array output = start_writing<F, Centered>(args, first_block, stats);
-  stream.for_each([&](const auto& tile, const auto& raws) {
-    tile.for_each([&](int pack) {
-      const int64_t column = tile.column(pack);
-      const auto scale = constants.scale(parameter_or<F>(1, args.weight, column));
-      const auto bias = parameter_or<F>(kNoBias, Centered ? args.bias : Array{}, column);
-      tile.write(output, pack, normalise<F, Centered>(args, stats, raws[pack], scale, bias));
+  const auto for_each_output = [&](auto visit) {
+    stream.for_each([&](const auto& tile, const auto& packs) {
+      tile.for_each([&](int pack) {
+        const auto read = [&](auto operand) { return packs.read(args, row, tile, pack, operand); };
+        visit(tile, pack,
+              output_at<Step, F>(at<Centered>(args, row.index, tile, pack, read), stats));
+      });
     });
-  });
+  };
+  if constexpr (Step::kQuantises) {
+    write_quantised<Step, F>(args, row.index, for_each_output);
+  } else {
+    const Array output = start_writing<F, Centered>(args, first_block, stats);
+    for_each_output(
+        [&](const auto& tile, int pack, const auto& y) { tile.write(output, pack, y); });
+  }
 }
 
-template <typename F, bool Centered>
-void launch_row_forward(const RowForward& args, const TilePlan& plan, const Runtime& runtime) {
-  const RowConstants<typename F::Acc> constants(args, args.eps);
-  if constexpr (F::kVectorised) {
-    if (plan.tiles == 1) {
+template <typename F, typename Step, bool Centered>
+void launch_rows(const RowArguments& args, const TilePlan& plan, const Runtime& runtime) {
+  if constexpr (Step::kSpecialised && F::kAligned && F::kSize > 1) {
+    if (plan.held) {
       using Wide = typename F::Parameters;
-      return has_wide_parameters(args, plan.packing)
-                 ? launch<held_row_kernel<F, Wide, Centered>>(plan.launch, runtime, args, constants)
-                 : launch<held_row_kernel<F, F, Centered>>(plan.launch, runtime, args, constants);
+      return has_wide_columns(args, plan.packing)
+                 ? launch<held_row_kernel<F, Wide, Step, Centered>>(plan.launch, runtime, args)
+                 : launch<held_row_kernel<F, F, Step, Centered>>(plan.launch, runtime, args);
     }
   }
-  launch<streamed_row_kernel<F, Centered>>(plan.launch, runtime, args, constants, plan);
+  if constexpr (!Step::kQuantises || !std::is_same_v<F, Doubles>) {
+    launch<streamed_row_kernel<F, Step, Centered>>(plan.launch, runtime, args, plan);
+  }
 }
 
 }  // namespace
 
-void row_forward(const RowForward& args, Runtime& runtime) {
-  const TilePlan plan = plan_row_forward(args, device_of(runtime));
-  visit_row_format(plan.packing, [&]<typename F>(F) {
-    (args.centered ? launch_row_forward<F, true> : launch_row_forward<F, false>)(args, plan,
-                                                                                 runtime);
+void row_forward(const RowArguments& args, Runtime& runtime) {
+  visit_step<Family::Rows>(args.step, [&]<typename Step>(Step) {
+    const TilePlan plan = plan_row_forward(args, Step::kSpecialised, device_of(runtime));
+    visit_row_format(plan.packing, [&]<typename F>(F) {
+      (args.centered ? launch_rows<F, Step, Step::kMayCenter>
+                     : launch_rows<F, Step, false>)(args, plan, runtime);
+    });
   });
 }
 

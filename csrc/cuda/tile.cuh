@@ -47,10 +47,11 @@ class Tile {
   WARPNORM_DEVICE bool has(int pack) const { return static_cast<int>(offset(pack)) < extent_; }
   WARPNORM_DEVICE int64_t column(int pack) const { return first_ + offset(pack); }
 
-  // Calls visit(pack) for each pack that lies inside the row.
+  // Calls visit(pack) for each pack that lies inside the row. An unaligned pack is many loads and
+  // much code already, and stays in a loop.
   template <typename Visit>
   WARPNORM_DEVICE void for_each(Visit&& visit) const {
-#pragma unroll
+#pragma unroll(F::kAligned ? MaxPacks : 1)
     for (int pack = 0; pack < MaxPacks; ++pack) {
       if (!has(pack)) return;
       visit(pack);
@@ -69,8 +70,13 @@ class Tile {
   template <typename P>
   WARPNORM_DEVICE void read_or(typename P::Acc absent, Array row,
                                typename P::Raw (&raws)[MaxPacks]) const {
-    if (row.data) return read<P>(row, raws);
-    unrolled<MaxPacks>([&](int pack) { raws[pack] = P::narrow(splat<P>(absent), row.dtype); });
+    row.data ? read<P>(row, raws) : fill<P>(absent, row.dtype, raws);
+  }
+
+  template <typename P>
+  static WARPNORM_DEVICE void fill(typename P::Acc value, DType dtype,
+                                   typename P::Raw (&raws)[MaxPacks]) {
+    unrolled<MaxPacks>([&](int pack) { raws[pack] = P::narrow(P::Math::splat(value), dtype); });
   }
 
   WARPNORM_DEVICE void write(Array row, int pack, const typename F::Values& values) const {
@@ -92,9 +98,6 @@ class Tile {
 struct TileBlock {
   int64_t tile;
   int64_t row_block;
-
-  // Where rows have just one tile.
-  explicit WARPNORM_DEVICE TileBlock(int64_t block) : tile(0), row_block(block) {}
 
   WARPNORM_DEVICE TileBlock(const TilePlan& plan, int64_t block) {
     // The usual cases need no division.

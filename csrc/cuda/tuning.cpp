@@ -18,14 +18,17 @@ struct Setting {
 
 constexpr Setting kSettings[] = {
     {"row_packs", &Tuning::row_packs, 1, kTilePacks},
-    {"row_block", &Tuning::row_block, 32, kPlanarThreads},
+    {"row_block", &Tuning::row_block, 32, kContiguousThreads},
     {"row_cache_kb", &Tuning::row_cache_kb, 1, 1024},
     {"backward_elements", &Tuning::backward_elements, 8, 32},
     {"backward_block", &Tuning::backward_block, 32, kBackwardThreads},
     {"pointwise_packs", &Tuning::pointwise_packs, 1, kTilePacks},
     {"pointwise_block", &Tuning::pointwise_block, 32, kBlockThreads},
-    {"planar_steps", &Tuning::planar_steps, 1, 256},
-    {"interleaved_steps", &Tuning::interleaved_steps, 1, 256},
+    {"contiguous_steps", &Tuning::contiguous_steps, 1, 256},
+    {"channels_last_steps", &Tuning::channels_last_steps, 1, 256},
+    // Their names in version 0.1.
+    {"planar_steps", &Tuning::contiguous_steps, 1, 256},
+    {"interleaved_steps", &Tuning::channels_last_steps, 1, 256},
 };
 
 }  // namespace

@@ -1,9 +1,15 @@
 #include "ops/dispatch.h"
 
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include "ops/runtime.h"
+
 namespace warpnorm::ops {
+namespace {
+
+std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
+
+}  // namespace
 
 void pass_lazy_views(torch::Library& library, const std::string& name) {
   for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
@@ -11,8 +17,24 @@ void pass_lazy_views(torch::Library& library, const std::string& name) {
   }
 }
 
-torch::CppFunction not_differentiable() {
-  return torch::autograd::autogradNotImplementedFallback();
+void define_public(torch::Library& library, const char* schema, MakeKernel kernel) {
+  library.def(schema, {at::Tag::pt2_compliant_tag});
+  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd,
+                         c10::DispatchKey::FuncTorchDynamicLayerFrontMode}) {
+    library.impl(name_in(schema).c_str(), torch::dispatch(key, kernel()));
+  }
+  pass_lazy_views(library, name_in(schema));
+}
+
+void define_private(torch::Library& library, const char* schema, MakeKernel kernel,
+                    MakeKernel autograd) {
+  library.def(schema, {at::Tag::pt2_compliant_tag});
+  const std::string name = name_in(schema);
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::Meta, accelerator_key()}) {
+    library.impl(name.c_str(), torch::dispatch(key, kernel()));
+  }
+  if (!autograd) autograd = torch::autograd::autogradNotImplementedFallback;
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, autograd()));
 }
 
 bool transforms_active() {
@@ -24,23 +46,18 @@ bool is_dual_or_batched(const Tensor& tensor) {
          (tensor.key_set().has(c10::DispatchKey::Batched) || tensor._fw_grad(0).defined());
 }
 
-variable_list differentiate(const std::function<Tensor(const variable_list&)>& plain,
-                            variable_list inputs, c10::ArrayRef<bool> wanted,
-                            const Tensor& grad_output) {
-  const bool create_graph = at::GradMode::is_enabled();
-  const at::AutoGradMode recording(true);
-  variable_list targets, result(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    // A view of its own keeps each gradient partial when inputs coincide or depend on each other.
-    if (wanted[i]) inputs[i] = targets.emplace_back(inputs[i].view_as(inputs[i]));
-  }
-  if (targets.empty()) return result;
-  const variable_list grads =
-      torch::autograd::grad({plain(inputs)}, targets, {grad_output}, create_graph, create_graph);
-  for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
-    if (wanted[i]) result[i] = grads[next++];
-  }
-  return result;
+bool needs_plain(const Call& call) {
+  // CUDA counts even in a build without it, so that the call gets as far as the advice to rebuild.
+  const bool has_kernels =
+      call.input().is_cpu() || call.input().is_cuda() || call.input().is_meta();
+  return !has_kernels || transforms_active() ||
+         std::ranges::any_of(call.operands, is_dual_or_batched);
+}
+
+bool records_gradient(c10::ArrayRef<Tensor> tensors) {
+  return at::GradMode::is_enabled() && std::ranges::any_of(tensors, [](const Tensor& tensor) {
+           return tensor.defined() && tensor.requires_grad();
+         });
 }
 
 ScalarType autocast_dtype(const char* aten_name, const Tensor& input) {

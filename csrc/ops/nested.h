@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ops/operands.h"
+#include "ops/tensors.h"
 
 namespace warpnorm::ops {
 

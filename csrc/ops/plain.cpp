@@ -1,10 +1,11 @@
 #include "ops/plain.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
+#include <ATen/ops/arange.h>
 
 #include <limits>
 #include <numbers>
+
+#include "core/random.h"
 
 namespace warpnorm::ops::plain {
 namespace {
@@ -36,6 +37,20 @@ Tensor activate(const Tensor& x, formula::Gelu /*formula*/) {
   return self_gated(x, [](const Tensor& u) { return (u / -std::numbers::sqrt2).erfc() / 2; });
 }
 
+Tensor activate(const Tensor& x, formula::Sigmoid /*formula*/) { return x.sigmoid(); }
+
+// 32-bit unsigned integers, held in Long.
+struct Words {
+  Tensor bits;
+
+  Words operator^(const Words& other) const { return {bits.bitwise_xor(other.bits)}; }
+  Words operator+(const Words& other) const { return wrapped(bits + other.bits); }
+  Words operator>>(unsigned count) const { return {bits.bitwise_right_shift(int64_t{count})}; }
+  // As a signed factor, with which no product overflows.
+  Words operator*(uint32_t factor) const { return wrapped(bits * static_cast<int32_t>(factor)); }
+  static Words wrapped(const Tensor& bits) { return {bits.bitwise_and(int64_t{0xffffffff})}; }
+};
+
 // x / sqrt(squares). NaN where `squares` has overflowed, or where the mean square behind it, eps
 // included, is below the normal range and has lost its digits.
 Tensor divide_by_root(const Tensor& x, const Tensor& squares, const Tensor& mean_square) {
@@ -49,7 +64,8 @@ Tensor divide_by_root(const Tensor& x, const Tensor& squares, const Tensor& mean
 
 }  // namespace
 
-Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, double eps) {
+Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, double eps,
+                     double floor) {
   Tensor deviation = x, mean;
   if (centered) {
     const Tensor pivot = x.detach().mean(dims, /*keepdim=*/true);
@@ -59,7 +75,7 @@ Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, doubl
     mean = pivot + correction;
   }
   const Tensor variance = deviation.square().mean(dims, /*keepdim=*/true);
-  const Tensor total = variance + eps;
+  const Tensor total = (floor > 0 ? variance.clamp_min(floor) : variance) + eps;
   return {divide_by_root(deviation, total, total), mean, variance};
 }
 
@@ -73,6 +89,19 @@ Tensor activate(const Tensor& x, Activation kind) {
   Tensor result = x;
   PointwiseActivations::visit(kind, [&](auto formula) { result = activate(x, formula); });
   return result;
+}
+
+Tensor uniform(const Tensor& input, int64_t dims, const Tensor& key) {
+  const auto numbered = [&](c10::SymIntArrayRef shape) {
+    c10::SymInt count = 1;
+    for (const c10::SymInt& size : shape) count *= size;
+    return Words::wrapped(at::arange(count, at::device(input.device()).dtype(at::kLong)));
+  };
+  const c10::SymIntArrayRef shape = input.sym_sizes();
+  const Words rows{numbered(shape.slice(0, input.dim() - dims)).bits.unsqueeze(-1)};
+  const auto keys = RowKey<Words>::of(Words::wrapped(key), Words{key} >> 32U, rows);
+  const Tensor drawn = keys.draw(numbered(shape.slice(input.dim() - dims))).bits;
+  return drawn.view_symint(shape).to(accumulator_type(input.scalar_type())) * kUniformUnit;
 }
 
 }  // namespace warpnorm::ops::plain

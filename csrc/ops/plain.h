@@ -2,7 +2,11 @@
 // activations are avoided: some have wrong higher derivatives, or lose the tails.
 #pragma once
 
-#include "ops/operands.h"
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
+
+#include "ops/layouts.h"
 
 namespace warpnorm::ops::plain {
 
@@ -14,11 +18,88 @@ struct Normalised {
   Tensor xhat, mean, variance;
 };
 
-Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, double eps);
+Normalised normalise(const Tensor& x, at::IntArrayRef dims, bool centered, double eps,
+                     double floor = 0);
 
 // x over its Euclidean length.
 Tensor unit_length(const Tensor& x, at::IntArrayRef dims);
 
 Tensor activate(const Tensor& x, Activation kind);
+
+// The numbers that kernels draw for each element of `input`, whose last `dims` make a row.
+Tensor uniform(const Tensor& input, int64_t dims, const Tensor& key);
+
+// The policy of core/step.h on whole tensors. With it, a step's formulas are its plain definition.
+template <typename Acc>
+struct Math {
+  using Scalar = Acc;
+  using Value = Tensor;
+
+  static Tensor splat(double x) {
+    return at::scalar_tensor(x, c10::CppTypeToScalarType<Acc>::value);
+  }
+  static Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }
+  static Tensor at_least(const Tensor& x, const Tensor& bound) {
+    return at::where(x < bound, bound, x);
+  }
+  static Tensor at_most(const Tensor& x, const Tensor& bound) {
+    return at::where(x > bound, bound, x);
+  }
+  static Tensor zero_if_less(const Tensor& a, const Tensor& b, const Tensor& value) {
+    return at::where(a < b, 0, value);
+  }
+  static Tensor activate(Activation kind, const Tensor& x) { return plain::activate(x, kind); }
+  static Tensor activate(auto formula, const Tensor& x) { return activate(formula.kind, x); }
+};
+
+// The `at` of core/step.h, for all elements at once.
+template <typename Acc, bool Centered>
+struct At {
+  using Math = plain::Math<Acc>;
+  static constexpr bool kCentered = Centered, kMixed = true;
+
+  Arguments args;
+  std::array<Tensor, kReads> operands;
+  c10::SymInt dims;
+  mutable Gradients gradients;
+
+  template <typename Operand>
+  bool has(Operand /*operand*/) const {
+    return operands[Operand::slot].defined();
+  }
+  template <typename Operand>
+  Tensor read(Operand operand) const {
+    if (!has(operand)) return Math::splat(Operand::absent);
+    return Operand::template adjust<Math>(widen(operands[Operand::slot]), args);
+  }
+  template <typename Operand>
+  void gradient(Operand /*operand*/, const Tensor& grad) const {
+    gradients[Operand::slot] = grad;
+  }
+  Tensor round_to_half(const Tensor& x) const {
+    if (size_of(args.types.narrowest) != 2) return x;
+    const ScalarType half = args.types.narrowest == DType::Float16 ? at::kHalf : at::kBFloat16;
+    return x + (x.detach().to(half) - x.detach());
+  }
+  Tensor uniform() const {
+    return plain::uniform(operands[kInput], dims.expect_int(), operands[kKey]);
+  }
+};
+
+// Calls f(at) for a call.
+void with_at(const Call& call, Types types, const auto& f) {
+  const auto with = [&]<typename Acc, bool Centered>() {
+    At<Acc, Centered> at{{.types = types}, call.operands, call.size, {}};
+    describe_settings(at.args, call);
+    f(at);
+  };
+  if (call.input().scalar_type() == at::kDouble) {
+    call.centered() ? with.template operator()<double, true>()
+                    : with.template operator()<double, false>();
+  } else {
+    call.centered() ? with.template operator()<float, true>()
+                    : with.template operator()<float, false>();
+  }
+}
 
 }  // namespace warpnorm::ops::plain

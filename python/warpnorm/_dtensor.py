@@ -1,7 +1,8 @@
 """Runs the fused ops on DTensors. `_dtensor_loader` imports this module, which registers them.
 
-Each op has free dimensions, along which its work divides into independent parts. A shard along one
-of those is computed where it lies, and any other placement is replicated first.
+Each family of kernels has free dimensions, along which its work divides into independent parts. A
+shard along one of those is computed where it lies, and any other placement is replicated first. How
+each operand divides follows from the extent that its step declares in csrc/core/steps.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,70 +12,96 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from warpnorm._torch_internals import never_compiled, parameters_of
 
 Arguments = dict[str, Any]
-
-# Operands that every part shares. All others divide as the input does.
-PARAMETERS = {"weight", "bias", "mean", "variance", "running_mean", "running_var"}
+Layout = Sequence[Placement]  # One placement for each dimension of the mesh.
 
 
 @dataclass(frozen=True)
-class Rule:
-    free_dims: Callable[[Arguments], int]  # how many leading dimensions are free
-    parameter_gradients: int = 0  # how many of the last results these are
+class Spelling:
+    """How a private op's arguments spell a step."""
+
+    step: str
+    form: str
+    slots: Sequence[str]  # the argument in each of the step's slots
+    gradients: Sequence[int] = ()  # in backward, the slot of each result
+    size: int = 1
 
 
-def row_dims(call: Arguments) -> int:
-    return call["input"].dim() - call["dims"]
+def _row_norm(call: Arguments) -> Spelling:
+    slots = ("input", "weight", "bias", "residual")
+    return Spelling("row_norm", "", slots, (0, 0, 1, 2), call["dims"])
 
 
-def pointwise_dims(call: Arguments) -> int:
-    return call["input"].dim() - call["packed"]
+def _channel_norm(call: Arguments) -> Spelling:
+    slots = ("input", "weight", "bias", "", "mean", "variance")
+    return Spelling("channel_norm", call["reduction"], slots, (0, 1, 2))
 
 
-def channel_dims(call: Arguments) -> int:
-    return 1 if call["reduction"] == "group" else 0
+def _activation(call: Arguments) -> Spelling:
+    if call["bias"] is not None:
+        return Spelling("activation", "apart", ("input", "bias"), (0, 1, 1))
+    form = "halves" if call["packed"] else "apart"
+    return Spelling("gated_activation", form, ("input", "up"), (0, 1, 1))
 
 
-RULES = {
-    "_row_norm": Rule(row_dims),
-    "_row_norm_backward": Rule(row_dims, parameter_gradients=2),
-    "_activation": Rule(pointwise_dims),
-    "_activation_backward": Rule(pointwise_dims, parameter_gradients=1),
-    "_channel_norm": Rule(channel_dims),
-    "_channel_norm_backward": Rule(channel_dims, parameter_gradients=2),
-    "_update_running_stats": Rule(lambda call: 0),
-}
+def _fused(call: Arguments) -> Spelling:
+    return Spelling(call["step"], call["form"], ("input", *"abcde"), range(5), call["size"])
 
 
-def distributed_operands(call: Arguments) -> dict[str, DTensor]:
-    tensors = {name: value for name, value in call.items() if isinstance(value, Tensor)}
-    operands = {name: value for name, value in tensors.items() if isinstance(value, DTensor)}
-    first, leader = next(iter(operands.items()))
-    for name in tensors:
-        if name not in operands:
+def free_dims(family: str, spelling: Spelling, rank: int) -> Sequence[int]:
+    return {
+        "rows": range(rank - spelling.size),
+        "channels_first": [0, *range(2, rank)],
+        "channels": [0] if spelling.form == "group" else [],
+        "pointwise": range(rank if spelling.form == "apart" else rank - 1),
+    }[family]
+
+
+def distributed(tensors: dict[str, Tensor], names: dict[str, str]) -> DeviceMesh:
+    """The mesh of `tensors`, which must all be on one. `names` are what users call them."""
+    first, leader = next((key, x) for key, x in tensors.items() if isinstance(x, DTensor))
+    for key, tensor in tensors.items():
+        one, other = names.get(first, first), names.get(key, key)
+        if not isinstance(tensor, DTensor):
             raise RuntimeError(
-                f"warpnorm: {first} is a DTensor but {name} is a plain tensor; distribute both"
+                f"warpnorm: {one} is a DTensor but {other} is a plain tensor; distribute both"
             )
-        if operands[name].device_mesh != leader.device_mesh:
+        if tensor.device_mesh != leader.device_mesh:
             raise RuntimeError(
-                f"warpnorm: {first} is on {leader.device_mesh}, "
-                f"but {name} is on {operands[name].device_mesh}"
+                f"warpnorm: {one} is on {leader.device_mesh}, "
+                f"but {other} is on {tensor.device_mesh}"
             )
-        placements = operands[name].placements
-        if name.startswith("running_") and not all(p.is_replicate() for p in placements):
-            raise RuntimeError(f"warpnorm: {name} must be replicated, but is placed {placements}")
-    return operands
+    return leader.device_mesh
 
 
-def first_free_shard(placements: Sequence[Placement], free_dims: int) -> Placement:
-    return next((p for p in placements if type(p) is Shard and p.dim < free_dims), Replicate())
+def shared_layout(layout: Layout, rank: int, operand: Tensor, otherwise: Placement) -> Layout:
+    """For an operand that broadcasts to an input of that rank and layout."""
+
+    def follow(placement: Placement) -> Placement:
+        if not isinstance(placement, Shard):
+            return placement
+        dim = placement.dim - rank + operand.dim()
+        varies = 0 <= dim < operand.dim() and operand.shape[dim] != 1
+        return Shard(dim) if varies else otherwise
+
+    return [follow(placement) for placement in layout]
 
 
-def local_part(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
+def part_key(key: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
+    """A key that replicas share and that differs between shards, however the ranks are seeded."""
+    keys = DTensor.from_local(key, mesh, [Shard(0)] * mesh.ndim).full_tensor()
+    index = 0
+    for size, place, placement in zip(mesh.shape, mesh.get_coordinate() or (), layout, strict=True):
+        index = index * size + (place if placement.is_shard() else 0)
+    return keys[index : index + 1] ^ index
+
+
+def local_part(tensor: Tensor, placements: Layout) -> Tensor:
     # This runs below autograd, where torch 2.11 cannot redistribute a tensor that requires grad.
     return cast(DTensor, tensor.detach()).redistribute(placements=placements).to_local()
 
@@ -87,47 +114,88 @@ def as_tuple(results: Any) -> tuple[Tensor | None, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-@never_compiled
-def dispatch(rule: Rule, cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def named(op: Any, args: Sequence[Any]) -> tuple[Arguments, dict[str, Tensor]]:
     call = dict(zip((argument.name for argument in parameters_of(op)), args, strict=True))
-    operands = distributed_operands(call)
-    # This checks the call alike on every rank, and gives the results' global shapes.
-    wholes = as_tuple(op(**call | {name: on_meta(tensor) for name, tensor in operands.items()}))
+    return call, {name: value for name, value in call.items() if isinstance(value, Tensor)}
 
-    # One placement for each dimension of the mesh. Saved operands lead a gradient's own.
-    divided = [name for name in operands if name not in PARAMETERS]
-    divided.sort(key=lambda name: name.startswith("grad_"))
-    mesh, last_dim = operands[divided[0]].device_mesh, operands[divided[0]].dim() - 1
+
+@never_compiled
+def dispatch(
+    spell: Callable[[Arguments], Spelling], cls: type, op: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
+    call, tensors = named(op, args)
+    spelling = spell(call)
+    family, names, declared = torch.ops.warpnorm._declaration(spelling.step)
+    known = dict.fromkeys(("grad_output", "grad_summed", "stats"), "element")
+    known |= zip(spelling.slots, declared, strict=False)
+    extents = {name: known[name] for name in tensors}
+    operands = {name: tensors[name] for name in tensors if extents[name] != "key"}
+    mesh = distributed(operands, dict(zip(spelling.slots, names, strict=False)))
+    # This checks the call alike on every rank, and gives the results' global shapes.
+    wholes = as_tuple(op(**call | {name: on_meta(tensor) for name, tensor in tensors.items()}))
+
+    # Saved operands lead a gradient's own. A mask is drawn again only under forward's layout.
+    backward, rank = "grad_output" in call, call["input"].dim()
+    leaders = [name for name in operands if extents[name] == "element"]
+    leaders.sort(key=lambda name: name.startswith("grad_"))
+    if backward and "key" in extents.values():
+        leaders = ["input"]
+    free = free_dims(family, spelling, rank)
     layout = [
-        first_free_shard(placements, rule.free_dims(call))
-        for placements in zip(*(operands[name].placements for name in divided), strict=True)
+        next((p for p in placements if type(p) is Shard and p.dim in free), Replicate())
+        for placements in zip(*(call[name].placements for name in leaders), strict=True)
     ]
-    # Only an activation has its last dimension free, and its bias then divides too.
-    shared = [Shard(0) if p.is_shard(last_dim) else Replicate() for p in layout]
-    summed = [
-        Shard(0) if p.is_shard(last_dim) else Partial() if p.is_shard() else p for p in layout
-    ]
+
+    def layout_of(extent: str, tensor: Tensor, otherwise: Placement) -> Layout:
+        if extent == "element":
+            return layout
+        # A channel's parameters lie along dimension 1.
+        return shared_layout(
+            layout, 2 if family.startswith("channels") else rank, tensor, otherwise
+        )
 
     if mesh.get_coordinate() is None:  # this rank holds no part of anything
         parts = tuple(x if x is None else torch.empty(0, dtype=x.dtype) for x in wholes)
     else:
         local = {
-            name: local_part(tensor, shared if name in PARAMETERS else layout)
-            for name, tensor in operands.items()
+            name: local_part(tensor, layout_of(extents[name], tensor, Replicate()))
+            if name in operands
+            else part_key(tensor, mesh, layout)
+            for name, tensor in tensors.items()
         }
         parts = as_tuple(op(**call | local))
 
-    placed = [layout] * (len(parts) - rule.parameter_gradients) + [
-        summed
-    ] * rule.parameter_gradients
-    results = tuple(
-        None
-        if part is None or whole is None
-        else DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
-        for part, whole, placements in zip(parts, wholes, placed, strict=True)
-    )
+    def assembled(index: int, part: Tensor | None, whole: Tensor | None) -> Tensor | None:
+        if part is None or whole is None:
+            return None
+        extent = declared[spelling.gradients[index]] if backward else "element"
+        placements = layout_of(extent, whole, Partial())
+        return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+    results = tuple(map(assembled, range(len(parts)), parts, wholes))
     return results if len(results) > 1 else results[0]
 
 
-for name, rule in RULES.items():
-    torch.library.register_torch_dispatch(f"warpnorm::{name}", DTensor, partial(dispatch, rule))
+@never_compiled
+def update_running_stats(cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> None:
+    """Every rank updates its own copy, from the statistics of all samples."""
+    call, tensors = named(op, args)
+    mesh = distributed(tensors, {})
+    for name in ("running_mean", "running_var"):
+        placements = call[name].placements
+        if not all(placement.is_replicate() for placement in placements):
+            raise RuntimeError(f"warpnorm: {name} must be replicated, but is placed {placements}")
+    op(**call | {name: on_meta(tensor) for name, tensor in tensors.items()})
+    if mesh.get_coordinate() is not None:
+        everywhere = [Replicate()] * mesh.ndim
+        op(**call | {name: local_part(tensor, everywhere) for name, tensor in tensors.items()})
+
+
+for spell in (_row_norm, _channel_norm, _activation, _fused):
+    for name in (spell.__name__, f"{spell.__name__}_backward"):
+        torch.library.register_torch_dispatch(
+            f"warpnorm::{name}", DTensor, partial(dispatch, spell)
+        )
+torch.library.register_torch_dispatch(
+    "warpnorm::_update_running_stats", DTensor, update_running_stats
+)

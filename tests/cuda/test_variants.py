@@ -8,7 +8,8 @@ import torch
 import gpu_check
 import host_runner
 import parity
-from op_table import OP, channels_last
+import test_quantized
+from op_table import OP, QUANTIZED, channels_last
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -41,6 +42,13 @@ class Case:
         call = OP[self.op].call(self.shape, self.dtype, device, **self.dtypes)
         return call.map(self.change, list(call.tensors)[:1]) if self.change else call
 
+    def check(self, device="cpu"):
+        (test_quantized.check if self.op == QUANTIZED.name else parity.check)(self.call(device))
+
+    def run(self):
+        torch.manual_seed(0)
+        return (test_quantized.results_of if self.op == QUANTIZED.name else parity.run)(self.call())
+
 
 # A type, and an amount to add to a multiple of 8, for each format.
 FORMATS = [(BF16, 0), (FP16, 0), (FP32, 0), (BF16, 1), (FP64, 0)]
@@ -68,7 +76,37 @@ ROWS = [
     Case("add_layer_norm", (9, 1152), BF16, dtypes={"residual": FP32}),
     Case("add_rms_norm", (2, 20000), FP16, dtypes={"residual": FP32}),
 ]
+STEPS = [
+    "gated_rms_norm",
+    "gated_rms_norm_first",
+    "modulated_layer_norm",
+    "modulated_rms_norm",
+    "add_layer_norm_dropout",
+    "add_rms_norm_dropout_alone",
+    "quantized_rms_norm",
+]
+ROWS += [
+    *(
+        Case(op, (3, 5, 72 + odd), dtype)
+        for op in STEPS
+        for dtype, odd in FORMATS
+        if (op, dtype) != ("quantized_rms_norm", FP64)
+    ),
+    *(Case(op, (2, 3, 264), dtype, misaligned) for op in STEPS for dtype in (BF16, FP16, FP32)),
+    *(Case(op, (1, 2, 17000), BF16) for op in STEPS),  # Several tiles.
+    Case("modulated_layer_norm", (3, 70, 1152), BF16),  # Several blocks to a sample.
+    Case("modulated_rms_norm", (2, 3, 2056), BF16, dtypes={"scale": FP32, "shift": FP32}),
+]
 CHANNELS = [
+    # Positions in two blocks, and more channels than one batch of loads.
+    *(
+        Case("channels_first_layer_norm", (3, 41, 104 + odd), dtype)
+        for dtype, odd in FORMATS
+    ),
+    Case("channels_first_layer_norm", (4, 5, 24), FP32, far_from_zero),
+    Case("channels_first_rms_norm", (2, 3, 40), BF16, dtypes={"weight": FP32}),
+    Case("batch_norm_residual", (3, 6, 40), BF16),
+    Case("batch_norm_residual", (2, 24, 9, 7), BF16, channels_last),
     # A team to a group; a group in slices; channels in two tiles, and positions in slices.
     *(
         Case(op, (*leading, last + odd), dtype, change)
@@ -93,7 +131,11 @@ CHANNELS = [
 POINTWISE = [
     *(
         Case(op, (rows, width + odd), dtype)
-        for op, rows, width in (("activation", 45, 4200), ("swiglu_packed", 19, 800))
+        for op, rows, width in (
+            ("activation", 45, 4200),
+            ("swiglu_packed", 19, 800),
+            ("gated_activation_clamped", 5, 800),
+        )
         for dtype, odd in FORMATS
     ),
     Case("activation", (700, 24), BF16, dtypes={"bias": FP32}),
@@ -118,14 +160,14 @@ def runner():
     indirect=True,
 )
 def test_every_variant_matches_numpy(case, backend):
-    parity.check(case.call(backend.device))
+    case.check(backend.device)
 
 
 @pytest.mark.host_runner
 def test_the_cases_reach_every_variant(runner):
     with runner.serving(sample=True) as launches:
         for case in CASES:
-            parity.run(case.call())
+            case.run()
     assert {launch.kernel for launch in launches} == set(runner.kernels.values())
 
 
@@ -135,7 +177,7 @@ def test_the_order_of_threads_changes_no_bit(case, runner):
     results = []
     for order in host_runner.ORDERS:
         with runner.serving(order=order):
-            results.append(parity.run(case.call()))
+            results.append(case.run())
     for result in results[1:]:
         parity.assert_same_bits(result, results[0])
 
@@ -158,7 +200,7 @@ def test_other_devices_and_swept_plans_match_numpy(name, runner):
     with runner.serving(DEVICES[name]):
         for case in CASES:
             if case.dtype == BF16 and case.change is not misaligned:
-                parity.check(case.call())
+                case.check()
 
 
 @pytest.mark.host_runner

@@ -25,12 +25,12 @@ void declare(Role role, const Array& array, int64_t elements, Use use = Use::Oth
   if (role == kWrite) poison(array.data, elements * size_of(array.dtype));
 }
 
-void declare(Role role, const Rows& rows, const auto& shape) {
-  if (!rows.data) return;
+void declare_rows(Role role, const Rows& rows, int64_t count, int64_t width) {
   const int64_t size = size_of(rows.dtype);
-  allow(rows.data, (rows.offset(shape.rows - 1) + shape.width) * size, Use::Data, role);
-  for (int64_t row = 0; role == kWrite && row < shape.rows; ++row) {
-    poison(static_cast<char*>(rows.data) + rows.offset(row) * size, shape.width * size);
+  const Use use = rows.extent == Extent::Element ? Use::Data : Use::Other;
+  allow(rows.data, (rows.offset(count - 1) + width) * size, use, role);
+  for (int64_t row = 0; role == kWrite && row < count; ++row) {
+    poison(static_cast<char*>(rows.data) + rows.offset(row) * size, width * size);
   }
 }
 
@@ -39,46 +39,53 @@ Array stats_of(const auto& args) {
           args.types.narrowest == DType::Float64 ? DType::Float64 : DType::Float32};
 }
 
-int64_t stats_size(const ChannelNorm& args) {
-  return 4 * (args.reduction == Reduction::Group ? args.samples * args.groups : args.channels);
+// Declares every operand by its extent. with_rows(role, slot, operand) is for those that have rows.
+void declare(const Arguments& args, int64_t columns, int64_t stats, const auto& with_rows) {
+  const auto each = [&](Role role, const auto& operands) {
+    for (int slot = 0; slot < std::ssize(operands); ++slot) {
+      const Rows& operand = operands[slot];
+      if (!operand.data) continue;
+      if (operand.extent == Extent::Column || operand.extent == Extent::Key) {
+        declare(role, operand, operand.extent == Extent::Key ? 1 : columns);
+      } else {
+        with_rows(role, slot, operand);
+      }
+    }
+  };
+  each(kRead, args.reads);
+  each(kWrite, args.writes);
+  declare(args.reads[kGradOutput].data ? kRead : kWrite, stats_of(args), stats);
 }
 
-void declare(const RowForward& args) {
-  for (auto& rows : {args.input, args.residual}) declare(kRead, rows, args);
-  for (auto& array : {args.output, args.summed}) {
-    declare(kWrite, array, args.rows * args.width, Use::Data);
-  }
-  for (auto& array : {args.weight, args.bias}) declare(kRead, array, args.width);
-  declare(kWrite, stats_of(args), args.rows * row_stats_size(args.centered));
+void declare(const RowArguments& args) {
+  declare(args, args.width, args.rows * row_stats_size(args.centered),
+          [&](Role role, int, const Rows& operand) {
+            if (role == kRead) return declare_rows(role, operand, args.rows, args.width);
+            const bool summed = args.sums_gradient(operand.extent);
+            declare(role, operand, (summed ? args.samples : args.rows) * args.width,
+                    summed ? Use::Other : Use::Data);
+          });
 }
 
-void declare(const RowBackward& args) {
-  for (auto& rows : {args.input, args.grad_output, args.grad_summed}) declare(kRead, rows, args);
-  for (auto& array : {args.grad_input, args.grad_cast}) {
-    declare(kWrite, array, args.rows * args.width, Use::Data);
-  }
-  declare(kRead, args.weight, args.width);
-  declare(kRead, stats_of(args), args.rows * row_stats_size(args.centered));
-  for (auto& array : {args.grad_weight, args.grad_bias}) declare(kWrite, array, args.width);
+void declare_dense(const auto& args, int64_t stats) {
+  declare(args, args.channels, stats, [&](Role role, int, const Array& operand) {
+    declare(role, operand, args.samples * args.channels * args.positions, Use::Data);
+  });
 }
 
-void declare(const ChannelForward& args) {
-  const int64_t elements = args.samples * args.channels * args.positions;
-  declare(kRead, args.input, elements, Use::Data);
-  declare(kWrite, args.output, elements, Use::Data);
-  for (auto& array : {args.weight, args.bias, args.mean, args.variance}) {
-    declare(kRead, array, args.channels);
-  }
-  declare(kWrite, stats_of(args), stats_size(args));
+void declare(const ChannelsFirstArguments& args) {
+  declare_dense(args, args.samples * row_stats_size(args.centered) * args.positions);
 }
 
-void declare(const ChannelBackward& args) {
-  const int64_t elements = args.samples * args.channels * args.positions;
-  for (auto& array : {args.input, args.grad_output}) declare(kRead, array, elements, Use::Data);
-  declare(kWrite, args.grad_input, elements, Use::Data);
-  for (auto& array : {args.weight, args.bias}) declare(kRead, array, args.channels);
-  declare(kRead, stats_of(args), stats_size(args));
-  for (auto& array : {args.grad_weight, args.grad_bias}) declare(kWrite, array, args.channels);
+void declare(const ChannelArguments& args) {
+  declare_dense(args, 4 * args.groups * (args.reduction == Reduction::Group ? args.samples : 1));
+}
+
+void declare(const PointwiseArguments& args) {
+  declare(args, args.width, 0, [&](Role role, int slot, const Rows& operand) {
+    const bool of_input = slot == kInput && (role == kRead || args.reads[kGradOutput].data);
+    declare_rows(role, operand, args.rows, args.paired && of_input ? 2 * args.width : args.width);
+  });
 }
 
 void declare(const RunningUpdate& args) {
@@ -86,19 +93,6 @@ void declare(const RunningUpdate& args) {
   for (auto& array : {args.mean, args.variance}) {
     allow(array.data, args.channels * size_of(array.dtype), Use::Other, kWrite);
   }
-}
-
-void declare(const PointwiseForward& args) {
-  for (auto& rows : {args.input, args.up}) declare(kRead, rows, args);
-  declare(kWrite, args.output, args);
-  declare(kRead, args.bias, args.width);
-}
-
-void declare(const PointwiseBackward& args) {
-  for (auto& rows : {args.input, args.up, args.grad_output}) declare(kRead, rows, args);
-  for (auto& rows : {args.grad_input, args.grad_up}) declare(kWrite, rows, args);
-  declare(kRead, args.bias, args.width);
-  declare(kWrite, args.grad_bias, args.width);
 }
 
 class EmulatedRuntime final : public Runtime {
@@ -121,25 +115,25 @@ class EmulatedRuntime final : public Runtime {
 
 std::mutex one_call_at_a_time;
 
-template <auto Entry, typename Args>
-void emulate(const Args& args, Runtime& host) {
+template <typename Args>
+void emulate(void (*kernel)(const Args&, Runtime&), const Args& args, Runtime& host) {
   const std::lock_guard lock(one_call_at_a_time);
   forget_allowances();
   declare(args);
   EmulatedRuntime runtime(host);
-  (cuda::kernels.*Entry)(args, runtime);
+  kernel(args, runtime);
 }
+
+template <auto Family>
+constexpr std::remove_cvref_t<decltype(cuda::kernels.*Family)> kEmulated = {
+    [](const auto& args, Runtime& host) { emulate((cuda::kernels.*Family).forward, args, host); },
+    [](const auto& args, Runtime& host) { emulate((cuda::kernels.*Family).backward, args, host); }};
 
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] const Kernels warpnorm_kernels_host_runner = {
-    .row_forward = emulate<&Kernels::row_forward>,
-    .row_backward = emulate<&Kernels::row_backward>,
-    .channel_forward = emulate<&Kernels::channel_forward>,
-    .channel_backward = emulate<&Kernels::channel_backward>,
-    .running_update = emulate<&Kernels::running_update>,
-    .pointwise_forward = emulate<&Kernels::pointwise_forward>,
-    .pointwise_backward = emulate<&Kernels::pointwise_backward>,
-};
+    kEmulated<&Kernels::rows>, kEmulated<&Kernels::channels_first>, kEmulated<&Kernels::channels>,
+    kEmulated<&Kernels::pointwise>,
+    [](const auto& args, Runtime& host) { emulate(cuda::kernels.running_update, args, host); }};
 
 }  // namespace host_runner

@@ -1,78 +1,121 @@
 // GroupNorm, InstanceNorm, BatchNorm and WeightNorm, in the phases that tiling.h describes.
-//
-// With d = x - pivot, and coefficients per channel:
-//   z = d * scale + shift,  output = activation(z)
-//   dz = activation'(z) * grad_output,  grad_input = rstd * ((dz * weight - offset) - d * slope)
-#include "cpu/kernels/kernels.h"
+#include "core/groups.h"
+#include "core/steps.h"
+#include "cpu/kernels/cpu_kernels.h"
 #include "cpu/kernels/slices.h"
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 namespace {
 
-enum Coefficient : uint8_t { kPivot, kScale, kShift, kWeight, kRstd, kOffset, kSlope };
+using Step = ChannelNorm;
+
+// For each channel: its ChannelMap, its weight, and its group's rstd and group_means.
+enum Coefficient : uint8_t { kPivot, kScale, kShift, kWeight, kRstd, kMeanTerm, kMeanProduct };
 
 // ---- Passes over a slice ----
 
+// Where a slice lies in each operand.
 template <typename T>
-WARPNORM_KERNEL void measure(const ChannelForward& args, const Unit<AccOf<T>>& unit, Slice slice,
-                             int64_t pooled, Table<AccOf<T>> partials) {
-  SliceWalk(args, unit, slice).pooling(pooled).measure(partials, Span<T>(args.input, slice.offset));
+struct SliceSpans {
+  Span<T> reads[kReads], writes[kGradients];
+
+  SliceSpans(const ChannelArguments& args, Slice slice) {
+#pragma GCC unroll 8
+    for (int slot = 0; slot < kReads; ++slot) reads[slot] = Span<T>(args.reads[slot], slice.offset);
+#pragma GCC unroll 8
+    for (int slot = 0; slot < kGradients; ++slot) {
+      writes[slot] = Span<T>(args.writes[slot], slice.offset);
+    }
+  }
+};
+
+// The `at` of core/step.h. What it reads it also prefetches, `ahead` elements on.
+template <typename T, bool Writes, typename Lanes>
+struct SliceAt {
+  using Math = VectorMath<AccOf<T>>;
+
+  const SliceSpans<T>& spans;
+  int64_t ahead, i;
+  Lanes lanes;
+
+  template <typename Operand>
+  bool has(Operand /*operand*/) const {
+    return static_cast<bool>(spans.reads[Operand::slot]);
+  }
+  template <typename Operand>
+  Vec<AccOf<T>> read(Operand /*operand*/) const {
+    spans.reads[Operand::slot].prefetch(i + ahead);
+    return spans.reads[Operand::slot].load(i, lanes);
+  }
+  template <typename Operand>
+  void gradient(Operand /*operand*/, Vec<AccOf<T>> grad) const {
+    if (Writes && spans.writes[Operand::slot]) spans.writes[Operand::slot].store(i, grad, lanes);
+  }
+};
+
+template <typename Acc>
+ChannelMap<Vec<Acc>> map_from(const auto& get) {
+  return {get(kPivot), get(kScale), get(kShift)};
+}
+
+template <typename T>
+WARPNORM_KERNEL void measure(const ChannelArguments& args, const GroupSet<AccOf<T>>& set,
+                             Slice slice, int64_t pooled, Table<AccOf<T>> partials) {
+  const Span<T> input(args.reads[kInput], slice.offset);
+  SliceWalk(args, set, slice).pooling(pooled).measure(partials, input);
 }
 
 template <typename T, typename Formula>
-WARPNORM_KERNEL void write_output(const ChannelForward& args, const Unit<AccOf<T>>& unit,
+WARPNORM_KERNEL void write_output(const ChannelArguments& args, const GroupSet<AccOf<T>>& set,
                                   Slice slice) {
-  const SliceWalk walk(args, unit, slice);
-  const Span<T> x(args.input, slice.offset), output(args.output, slice.offset);
+  const SliceWalk walk(args, set, slice);
+  const SliceSpans<T> spans(args, slice);
   const int64_t ahead = walk.ahead();
-  walk.write(output, [&](auto get) {
-    return
-        [&, pivot = get(kPivot), scale = get(kScale), shift = get(kShift)](int64_t i, auto lanes) {
-          x.prefetch(i + ahead);
-          const auto z = fma(x.load(i, lanes) - pivot, scale, shift);
-          return Formula::template forward<Math<AccOf<T>>>(z);
-        };
+  walk.write(spans.writes[kOutput], [&](auto get) {
+    return [&, map = map_from<AccOf<T>>(get)](int64_t i, auto lanes) {
+      const SliceAt<T, false, decltype(lanes)> at{spans, ahead, i, lanes};
+      const auto z = map.template apply<Math<AccOf<T>>>(at.read(Input{}) - map.pivot);
+      return Step::finish(at, Formula{}, z);
+    };
   });
 }
 
-// Binds coefficients to a function that gives {dz, d}.
-template <typename T, typename Formula>
-auto gradient_terms(const ChannelBackward& args, Slice slice, int64_t ahead) {
-  const Span<T> x(args.input, slice.offset), grad_output(args.grad_output, slice.offset);
-  return [=](auto get) {
-    return
-        [=, pivot = get(kPivot), scale = get(kScale), shift = get(kShift)](int64_t i, auto lanes) {
-          x.prefetch(i + ahead);
-          grad_output.prefetch(i + ahead);
-          const auto d = x.load(i, lanes) - pivot;
-          const auto dz = Formula::template backward<Math<AccOf<T>>>(fma(d, scale, shift),
-                                                                     grad_output.load(i, lanes));
-          return Terms<Vec<AccOf<T>>>{dz, d};
-        };
+// Binds coefficients to a function that gives {h, d}, where h is the gradient of the map's result.
+template <typename T, typename Formula, bool Writes>
+auto gradient_terms(const SliceSpans<T>& spans, int64_t ahead) {
+  return [&spans, ahead](auto get) {
+    return [&spans, ahead, map = map_from<AccOf<T>>(get)](int64_t i, auto lanes) {
+      const SliceAt<T, Writes, decltype(lanes)> at{spans, ahead, i, lanes};
+      const auto d = at.read(Input{}) - map.pivot;
+      const auto z = map.template apply<Math<AccOf<T>>>(d);
+      return Terms<Vec<AccOf<T>>>{Step::finish_backward(at, Formula{}, z, at.read(GradOutput{})),
+                                  d};
+    };
   };
 }
 
+// The other operands' gradients need no means, and so are written here.
 template <typename T, typename Formula>
-WARPNORM_KERNEL void sum_gradient(const ChannelBackward& args, const Unit<AccOf<T>>& unit,
+WARPNORM_KERNEL void sum_gradient(const ChannelArguments& args, const GroupSet<AccOf<T>>& set,
                                   Slice slice, Table<AccOf<T>> partials) {
-  const SliceWalk walk(args, unit, slice);
-  walk.sum(partials, gradient_terms<T, Formula>(args, slice, walk.ahead()));
+  const SliceWalk walk(args, set, slice);
+  const SliceSpans<T> spans(args, slice);
+  walk.sum(partials, gradient_terms<T, Formula, true>(spans, walk.ahead()));
 }
 
 template <typename T, typename Formula>
-WARPNORM_KERNEL void write_gradient(const ChannelBackward& args, const Unit<AccOf<T>>& unit,
+WARPNORM_KERNEL void write_gradient(const ChannelArguments& args, const GroupSet<AccOf<T>>& set,
                                     Slice slice) {
-  const SliceWalk walk(args, unit, slice);
-  const Span<T> grad_input(args.grad_input, slice.offset);
-  const int64_t ahead = walk.ahead();
-  const auto bind_terms = gradient_terms<T, Formula>(args, slice, ahead);
-  const bool given = args.reduction == Reduction::Given;  // The slope is 0, but d may be infinite.
-  walk.write(grad_input, [&](auto get) {
+  using V = Vec<AccOf<T>>;
+  const SliceWalk walk(args, set, slice);
+  const SliceSpans<T> spans(args, slice);
+  const auto bind_terms = gradient_terms<T, Formula, false>(spans, walk.ahead());
+  const bool given = args.reduction == Reduction::Given;
+  walk.write(spans.writes[kInput], [&](auto get) {
     return [&, terms = bind_terms(get), weight = get(kWeight), rstd = get(kRstd),
-            offset = get(kOffset), slope = get(kSlope)](int64_t i, auto lanes) {
-      const auto [dz, d] = terms(i, lanes);
-      const auto direct = dz * weight - offset;
-      return (given ? direct : fma(-d, slope, direct)) * rstd;
+            means = Totals<V>{get(kMeanTerm), get(kMeanProduct)}](int64_t i, auto lanes) {
+      const auto [h, d] = terms(i, lanes);
+      return (given ? h * weight : project<Math<AccOf<T>>>(h * weight, d, means)) * rstd;
     };
   });
 }
@@ -90,145 +133,126 @@ WARPNORM_KERNEL void widen(Array from, int64_t first, int64_t count, AccOf<T> ab
 }
 
 template <typename Acc>
-GroupStats<Acc>* stats_of(const ChannelNorm& args, const Tiling& tiling, const Unit<Acc>& unit) {
-  return static_cast<GroupStats<Acc>*>(args.stats) + tiling.first_group(unit);
+GroupStats<Acc>* stats_of(const ChannelArguments& args, const Tiling& tiling,
+                          const GroupSet<Acc>& set) {
+  return static_cast<GroupStats<Acc>*>(args.stats) + tiling.first_group(set);
 }
-
-double rstd_of(double variance) { return 1 / __builtin_sqrt(variance); }
 
 // Merges the slices' moments in double, about the mean of each group's first piece.
 template <typename Acc>
-WARPNORM_KERNEL void merge_moments(const ChannelForward& args, const Tiling& tiling,
-                                   const Unit<Acc>& unit) {
-  const auto size = static_cast<double>(tiling.group_size);
-  const double share = 1 / size;
-  GroupStats<Acc>* stats = stats_of(args, tiling, unit);
+WARPNORM_KERNEL void merge_moments(const ChannelArguments& args, const Tiling& tiling,
+                                   const GroupSet<Acc>& set) {
+  const double share = 1 / static_cast<double>(tiling.group_size);
+  GroupStats<Acc>* stats = stats_of(args, tiling, set);
   const int64_t pieces = tiling.group_channels / tiling.pooled;
-  for (int64_t first = 0; first * tiling.pooled < unit.channels; first += pieces, ++stats) {
-    const double origin = double{unit.partials(0)[2][first]} + unit.partials(0)[0][first];
-    Sums<double> sums{};
+  for (int64_t first = 0; first * tiling.pooled < set.channels; first += pieces, ++stats) {
+    const double origin = double{set.partials(0)[2][first]} + set.partials(0)[0][first];
+    Totals<double> sums{};
     for (int64_t index = 0; index < tiling.slices; ++index) {
-      const Slice slice = tiling.slice(unit, index);
-      const Table<Acc> partials = unit.partials(index);
+      const Slice slice = tiling.slice(set, index);
+      const Table<Acc> partials = set.partials(index);
       const auto count = static_cast<double>(slice.samples * slice.positions * tiling.pooled);
       for (int64_t c = first; c < first + pieces; ++c) {
         const double delta = (partials[2][c] - origin) + partials[0][c];
         sums += {count * delta, count * (partials[1][c] + delta * delta)};
       }
     }
-    const auto moments = Moments<double>::from_means(sums.u * share, sums.uv * share);
-    const double mean = origin + moments.correction;
-    if (args.reduction == Reduction::Length) {
-      const double mean_square = moments.variance + mean * mean;
-      *stats = {Acc(rstd_of(variance_plus_eps<Acc>(mean_square, 0.0) * size)), 0, 0,
-                Acc(mean_square)};
-    } else {
-      *stats = {Acc(rstd_of(variance_plus_eps<Acc>(moments.variance, args.eps))), Acc(mean),
-                Acc((origin - Acc(mean)) + moments.correction), Acc(moments.variance)};
-    }
+    const auto moments = Moments<double>::from_means(sums.terms * share, sums.products * share);
+    *stats = measured_stats<Acc, DoubleMath>(args, tiling.group_size, origin, moments);
   }
 }
 
 template <typename T>
-void copy_given(const ChannelForward& args, const Tiling& tiling, const Unit<AccOf<T>>& unit) {
+void copy_given(const ChannelArguments& args, const Tiling& tiling, const GroupSet<AccOf<T>>& set) {
   using Acc = AccOf<T>;
-  const Table<Acc> given = unit.partials(0);
-  widen<T>(args.mean, unit.channel, unit.channels, 0, given[0]);
-  widen<T>(args.variance, unit.channel, unit.channels, 0, given[1]);
-  GroupStats<Acc>* stats = stats_of(args, tiling, unit);
-  for (int64_t c = 0; c < unit.channels; ++c) {
-    stats[c] = {Acc(rstd_of(given[1][c] + args.eps)), given[0][c], 0, given[1][c]};
+  const Table<Acc> given = set.partials(0);
+  widen<T>(args.reads[GivenMean::slot], set.channel, set.channels, 0, given[0]);
+  widen<T>(args.reads[GivenVariance::slot], set.channel, set.channels, 0, given[1]);
+  GroupStats<Acc>* stats = stats_of(args, tiling, set);
+  for (int64_t c = 0; c < set.channels; ++c) {
+    stats[c] = given_stats<DoubleMath>(args, given[0][c], given[1][c]);
   }
 }
 
 // Fills the coefficients that the statistics and the parameters decide.
 template <typename T>
-WARPNORM_KERNEL void prepare(const ChannelNorm& args, const Tiling& tiling,
-                             const Unit<AccOf<T>>& unit) {
+WARPNORM_KERNEL void prepare(const ChannelArguments& args, const Tiling& tiling,
+                             const GroupSet<AccOf<T>>& set) {
   using Acc = AccOf<T>;
-  const Table<Acc> k = unit.coefficients;
+  const Table<Acc> k = set.coefficients;
   // The lanes past the last channel are computed on too. Stale bits there could be slow subnormals.
-  const int64_t last_vector = (unit.channels - 1) / kLanes<Acc> * kLanes<Acc>;
-  for (int row = 0; row < Unit<Acc>::kCoefficientRows; ++row) k.store(row, last_vector, Vec<Acc>{});
-  widen<T>(args.weight, unit.channel, unit.channels, 1, k[kWeight]);
-  widen<T>(args.bias, unit.channel, unit.channels, 0, k[kShift]);
-  const GroupStats<Acc>* stats = stats_of(args, tiling, unit);
-  for (int64_t first = 0; first < unit.channels; first += tiling.group_channels, ++stats) {
+  const int64_t last_vector = (set.channels - 1) / kLanes<Acc> * kLanes<Acc>;
+  for (int row = 0; row < GroupSet<Acc>::kCoefficientRows; ++row)
+    k.store(row, last_vector, Vec<Acc>{});
+  widen<T>(args.reads[Weight::slot], set.channel, set.channels, 1, k[kWeight]);
+  widen<T>(args.reads[Bias::slot], set.channel, set.channels, 0, k[kShift]);
+  const GroupStats<Acc>* stats = stats_of(args, tiling, set);
+  for (int64_t first = 0; first < set.channels; first += tiling.group_channels, ++stats) {
     for (int64_t c = first; c < first + tiling.group_channels; ++c) {
-      k[kPivot][c] = stats->pivot;
+      const auto map = ChannelMap<Acc>::of(*stats, k[kWeight][c], k[kShift][c]);
+      k[kPivot][c] = map.pivot;
+      k[kScale][c] = map.scale;
+      k[kShift][c] = map.shift;
       k[kRstd][c] = stats->rstd;
-      k[kScale][c] = stats->rstd * k[kWeight][c];
-      k[kShift][c] -= stats->correction * k[kScale][c];
     }
   }
 }
 
-// Turns the slices' sums into each group's offset and slope, and adds them to the parameters'.
+// Turns the slices' sums into each group's means, and adds them to the parameters'.
 template <typename Acc>
-WARPNORM_KERNEL void merge_gradient(const ChannelBackward& args, const Tiling& tiling,
-                                    const Unit<Acc>& unit, Acc* weight_sums, Acc* bias_sums) {
-  const Table<Acc> k = unit.coefficients;
-  const double share = 1 / static_cast<double>(tiling.group_size);
-  const bool first_in_block = unit.sample == tiling.blocks.begin(unit.block);
+WARPNORM_KERNEL void merge_gradient(const ChannelArguments& args, const Tiling& tiling,
+                                    const GroupSet<Acc>& set, Acc* weight_sums, Acc* bias_sums) {
+  const Table<Acc> k = set.coefficients;
+  const bool first_in_block = set.sample == tiling.blocks.begin(set.block);
   const auto add = [&](Acc* sums, int64_t c, double value) {
-    if (sums) sums[unit.channel + c] = Acc(first_in_block ? value : value + sums[unit.channel + c]);
+    if (sums) sums[set.channel + c] = Acc(first_in_block ? value : value + sums[set.channel + c]);
   };
-  const GroupStats<Acc>* stats = stats_of(args, tiling, unit);
-  for (int64_t first = 0; first < unit.channels; first += tiling.group_channels, ++stats) {
-    Sums<double> group{};  // Of g, and of g * xhat.
+  const GroupStats<Acc>* stats = stats_of(args, tiling, set);
+  for (int64_t first = 0; first < set.channels; first += tiling.group_channels, ++stats) {
+    Totals<double> group{};  // Of g, and of g * xhat.
     for (int64_t c = first; c < first + tiling.group_channels; ++c) {
-      Sums<double> sums{};
+      Totals<double> sums{};
       for (int64_t index = 0; index < tiling.slices; ++index) {
-        sums += {unit.partials(index)[0][c], unit.partials(index)[1][c]};
+        sums += {set.partials(index)[0][c], set.partials(index)[1][c]};
       }
-      const double projection = (sums.uv - stats->correction * sums.u) * stats->rstd;
-      add(weight_sums, c, projection);
-      // Without statistics an activation's slope is unknown, although ReLU reports 1 at NaN.
-      const bool unknown = args.activation != Activation::Identity && __builtin_isnan(stats->rstd);
-      add(bias_sums, c, unknown ? stats->rstd : sums.u);
-      group += {sums.u * k[kWeight][c], projection * k[kWeight][c]};
+      sums = channel_totals(args, sums, *stats);
+      add(weight_sums, c, sums.products);
+      add(bias_sums, c, sums.terms);
+      group += sums * k[kWeight][c];
     }
-    double offset = 0, slope = 0;
-    if (args.reduction == Reduction::Length && tiling.group_size == 1) {
-      offset = group.u;  // The gradient is exactly zero, which the projection would leave rounded.
-    } else if (args.reduction == Reduction::Length) {
-      slope = group.uv * stats->rstd;
-    } else if (args.reduction != Reduction::Given) {
-      slope = group.uv * share * stats->rstd;
-      offset = group.u * share - stats->correction * slope;
-    }
+    const auto means = group_means(args, tiling.group_size, group, *stats);
     for (int64_t c = first; c < first + tiling.group_channels; ++c) {
-      k[kOffset][c] = Acc(offset);
-      k[kSlope][c] = Acc(slope);
+      k[kMeanTerm][c] = Acc(means.terms);
+      k[kMeanProduct][c] = Acc(means.products);
     }
   }
 }
 
 template <typename T>
-void forward(const ChannelForward& args, Runtime& runtime) {
+void forward(const ChannelArguments& args, Runtime& runtime) {
   using Acc = AccOf<T>;
   decltype(&write_output<T, formula::Identity>) write = nullptr;
   FusedActivations::visit(args.activation, [&]<typename F>(F) { write = write_output<T, F>; });
   const bool given = args.reduction == Reduction::Given;
   const Tiling tiling(args);
-  tiling.run<Acc>(runtime, [&](const auto& for_each_unit, const auto& for_each_slice) {
+  tiling.run<Acc>(runtime, [&](const auto& for_each_set, const auto& for_each_slice) {
     if (!given) {
-      for_each_slice([&](const Unit<Acc>& unit, int64_t index) {
-        measure<T>(args, unit, tiling.slice(unit, index), tiling.pooled, unit.partials(index));
+      for_each_slice([&](const GroupSet<Acc>& set, int64_t index) {
+        measure<T>(args, set, tiling.slice(set, index), tiling.pooled, set.partials(index));
       });
     }
-    for_each_unit([&](const Unit<Acc>& unit) {
-      given ? copy_given<T>(args, tiling, unit) : merge_moments(args, tiling, unit);
-      prepare<T>(args, tiling, unit);
+    for_each_set([&](const GroupSet<Acc>& set) {
+      given ? copy_given<T>(args, tiling, set) : merge_moments(args, tiling, set);
+      prepare<T>(args, tiling, set);
     });
-    for_each_slice([&](const Unit<Acc>& unit, int64_t index) {
-      write(args, unit, tiling.slice(unit, index));
+    for_each_slice([&](const GroupSet<Acc>& set, int64_t index) {
+      write(args, set, tiling.slice(set, index));
     });
   });
 }
 
 template <typename T>
-void backward(const ChannelBackward& args, Runtime& runtime) {
+void backward(const ChannelArguments& args, Runtime& runtime) {
   using Acc = AccOf<T>;
   decltype(&sum_gradient<T, formula::Identity>) sum = nullptr;
   decltype(&write_gradient<T, formula::Identity>) write = nullptr;
@@ -237,20 +261,21 @@ void backward(const ChannelBackward& args, Runtime& runtime) {
     write = write_gradient<T, F>;
   });
   const Tiling tiling(args);
-  const ColumnSums<T> grad_weight(args.grad_weight, tiling.blocks.count, args.channels, runtime);
-  const ColumnSums<T> grad_bias(args.grad_bias, tiling.blocks.count, args.channels, runtime);
-  tiling.run<Acc>(runtime, [&](const auto& for_each_unit, const auto& for_each_slice) {
-    for_each_unit([&](const Unit<Acc>& unit) { prepare<T>(args, tiling, unit); });
-    for_each_slice([&](const Unit<Acc>& unit, int64_t index) {
-      sum(args, unit, tiling.slice(unit, index), unit.partials(index));
+  const ColumnSums<T> grad_weight(args.writes[Weight::slot], tiling.blocks.count, args.channels,
+                                  runtime);
+  const ColumnSums<T> grad_bias(args.writes[Bias::slot], tiling.blocks.count, args.channels,
+                                runtime);
+  tiling.run<Acc>(runtime, [&](const auto& for_each_set, const auto& for_each_slice) {
+    for_each_set([&](const GroupSet<Acc>& set) { prepare<T>(args, tiling, set); });
+    for_each_slice([&](const GroupSet<Acc>& set, int64_t index) {
+      sum(args, set, tiling.slice(set, index), set.partials(index));
     });
-    for_each_unit([&](const Unit<Acc>& unit) {
-      merge_gradient(args, tiling, unit, grad_weight.block(unit.block),
-                     grad_bias.block(unit.block));
+    for_each_set([&](const GroupSet<Acc>& set) {
+      merge_gradient(args, tiling, set, grad_weight.block(set.block), grad_bias.block(set.block));
     });
-    if (!args.grad_input.data) return;
-    for_each_slice([&](const Unit<Acc>& unit, int64_t index) {
-      write(args, unit, tiling.slice(unit, index));
+    if (!args.writes[kInput].data) return;
+    for_each_slice([&](const GroupSet<Acc>& set, int64_t index) {
+      write(args, set, tiling.slice(set, index));
     });
   });
   grad_weight.finish(runtime);
@@ -259,11 +284,11 @@ void backward(const ChannelBackward& args, Runtime& runtime) {
 
 }  // namespace
 
-void channel_forward(const ChannelForward& args, Runtime& runtime) {
+void channel_forward(const ChannelArguments& args, Runtime& runtime) {
   visit_storage(args.types, [&]<typename T>() { forward<T>(args, runtime); });
 }
 
-void channel_backward(const ChannelBackward& args, Runtime& runtime) {
+void channel_backward(const ChannelArguments& args, Runtime& runtime) {
   visit_storage(args.types, [&]<typename T>() { backward<T>(args, runtime); });
 }
 

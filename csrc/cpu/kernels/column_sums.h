@@ -1,6 +1,7 @@
 // Parameter gradients: sums over all rows that come out the same on any number of threads.
 #pragma once
 
+#include "core/statistics.h"
 #include "cpu/kernels/loops.h"
 
 namespace warpnorm::cpu::WARPNORM_ISA {
@@ -23,15 +24,18 @@ struct RowBlocks {
   int64_t end(int64_t block) const { return std::min(rows, (block + 1) * size); }
 };
 
-// One partial sum per block and column, added up in order into `result`, which may be absent.
+// One partial sum per block and column, added up in order into `result`, which may be absent. It
+// has `totals` rows, each of an equal share of the blocks.
 template <typename T>
 class ColumnSums {
  public:
   using Acc = AccOf<T>;
 
-  ColumnSums(Array result, int64_t blocks, int64_t width, Runtime& runtime)
+  ColumnSums() = default;
+  ColumnSums(Array result, int64_t blocks, int64_t width, Runtime& runtime, int64_t totals = 1)
       : result_(result),
-        blocks_(blocks),
+        totals_(totals),
+        blocks_(blocks / totals),
         width_(width),
         stride_(ceil_div(width, kLanes<Acc>) * kLanes<Acc>),
         partials_(result.data ? static_cast<Acc*>(runtime.scratch(blocks * stride_ * sizeof(Acc)))
@@ -49,37 +53,37 @@ class ColumnSums {
 
   void finish(Runtime& runtime) const {
     if (!partials_) return;
-    parallel_for(runtime, ceil_div(width_, kChunk), kChunk * blocks_,
-                 [this](int64_t begin, int64_t end) {
-                   for (int64_t chunk = begin; chunk < end; ++chunk) add_blocks(chunk * kChunk);
-                 });
+    const int64_t chunks = ceil_div(width_, kChunk);
+    parallel_for(runtime, totals_ * chunks, kChunk * blocks_, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        add_blocks(task / chunks, task % chunks * kChunk);
+      }
+    });
   }
 
  private:
   static constexpr int64_t kChunk = 256;  // Columns whose totals stay in the L1 cache.
 
-  // Kahan's compensated sum, so that the error does not grow with the number of blocks.
-  WARPNORM_KERNEL void add_blocks(int64_t column) const {
+  WARPNORM_KERNEL void add_blocks(int64_t row, int64_t column) const {
     const int64_t columns = std::min(kChunk, width_ - column);
-    Vec<Acc> totals[kChunk / kLanes<Acc>] = {}, errors[kChunk / kLanes<Acc>] = {};
-    for (int64_t block = 0; block < blocks_; ++block) {
+    CompensatedSum<Vec<Acc>> sums[kChunk / kLanes<Acc>];
+    for (int64_t block = row * blocks_; block < (row + 1) * blocks_; ++block) {
       const Span<Acc> partial(partials_ + block * stride_ + column);
       sweep<Acc>(columns, [&](int64_t i, auto lanes) {
-        auto &total = totals[i / kLanes<Acc>], &error = errors[i / kLanes<Acc>];
-        const auto term = partial.load(i, lanes) - error, sum = total + term;
-        const auto lost = (sum - total) - term;
-        error = lost - lost == 0 ? lost : 0;  // An infinite sum must stay infinite, not turn NaN.
-        total = sum;
+        auto& sum = sums[i / kLanes<Acc>];
+        sum.add(partial.load(i, lanes));
+        // An infinite sum must stay infinite, not turn NaN.
+        sum.error = sum.error - sum.error == 0 ? sum.error : 0;
       });
     }
-    const typename Span<T>::Parameter result(result_, column);
+    const typename Span<T>::Parameter result(result_, row * width_ + column);
     sweep<Acc>(columns,
-               [&](int64_t i, auto lanes) { result.store(i, totals[i / kLanes<Acc>], lanes); });
+               [&](int64_t i, auto lanes) { result.store(i, sums[i / kLanes<Acc>].total, lanes); });
   }
 
   Array result_;
-  int64_t blocks_, width_, stride_;
-  Acc* partials_;
+  int64_t totals_ = 0, blocks_ = 0, width_ = 0, stride_ = 0;
+  Acc* partials_ = nullptr;
 };
 
 template <typename Acc>

@@ -38,27 +38,27 @@ WARPNORM_INLINE void sweep(int64_t length, const F& f) {
 // Calls store(i, compute(i, lanes), lanes) at i = begin, begin + step, ... below end. Several
 // results are computed before any is stored, so that their long dependency chains interleave. GCC
 // needs -fschedule-insns to mix them.
+template <int Together>
 WARPNORM_INLINE void interleave(int64_t begin, int64_t end, int64_t step, auto lanes,
                                 const auto& compute, const auto& store) {
-  constexpr int kTogether = size_t{4} * kVectorBytes / sizeof(compute(begin, lanes));
   int64_t i = begin;
-  for (; i + (kTogether - 1) * step < end; i += kTogether * step) {
-    decltype(compute(i, lanes)) results[kTogether];
+  for (; Together > 1 && i + (Together - 1) * step < end; i += Together * step) {
+    decltype(compute(i, lanes)) results[Together];
 #pragma GCC unroll 8
-    for (int k = 0; k < kTogether; ++k) results[k] = compute(i + k * step, lanes);
+    for (int k = 0; k < Together; ++k) results[k] = compute(i + k * step, lanes);
 #pragma GCC unroll 8
-    for (int k = 0; k < kTogether; ++k) store(i + k * step, results[k], lanes);
+    for (int k = 0; k < Together; ++k) store(i + k * step, results[k], lanes);
   }
   for (; i < end; i += step) store(i, compute(i, lanes), lanes);
 }
 
-// The same for each vector of [begin, begin + length).
-template <typename Acc>
+// The same for each vector of [begin, begin + length). Four vectors of results fit the registers.
+template <typename Acc, int Together = 4>
 WARPNORM_INLINE void transform(int64_t begin, int64_t length, const auto& compute,
                                const auto& store) {
   const Part tail{length & (kLanes<Acc> - 1)};
   const int64_t end = begin + length - tail.count;
-  interleave(begin, end, kLanes<Acc>, Full{}, compute, store);
+  interleave<Together>(begin, end, kLanes<Acc>, Full{}, compute, store);
   if (tail.count != 0) store(end, compute(end, tail), tail);
 }
 

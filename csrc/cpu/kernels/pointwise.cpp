@@ -1,7 +1,8 @@
 // Plain and gated activations. A task is a block of rows by a chunk of columns.
+#include "core/steps.h"
 #include "cpu/kernels/column_sums.h"
-#include "cpu/kernels/kernels.h"
-#include "cpu/kernels/loops.h"
+#include "cpu/kernels/cpu_kernels.h"
+#include "cpu/kernels/pairs.h"
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 namespace {
@@ -13,80 +14,94 @@ struct Segment {
   int64_t row, column, length;
 };
 
-// input + bias, with the test for a bias out of the loop.
 template <typename T>
-WARPNORM_INLINE void with_biased_input(const Pointwise& args, Segment at, const auto& f) {
-  const Span<T> input = row_of<T>(args.input, at.row, at.column);
-  const typename Span<T>::Parameter bias(args.bias, at.column);
-  if (!bias) return f([&](int64_t i, auto lanes) { return input.load(i, lanes); });
-  f([&](int64_t i, auto lanes) { return input.load(i, lanes) + bias.load(i, lanes); });
-}
+using Couple = PointwiseGradients<Vec<AccOf<T>>>;
 
-template <typename T, typename Formula>
-WARPNORM_KERNEL void plain_forward(const PointwiseForward& args, Segment at) {
-  using M = Math<AccOf<T>>;
-  const Span<T> output = row_of<T>(args.output, at.row, at.column);
-  with_biased_input<T>(args, at, [&](const auto& x) {
-    transform<AccOf<T>>(
+// A segment of the input and of its partner, or of their gradients.
+template <typename T, typename Step>
+class Spans {
+  using Partner = typename Step::Partner;
+  static constexpr bool kColumn = Partner::extent == Extent::Column;
+
+ public:
+  Spans(const PointwiseArguments& args, const Rows* operands, Segment at)
+      : paired_(!Step::kSpecialised && args.paired),
+        input_(row_of<T>(operands[kInput], at.row, paired_ ? 2 * at.column : at.column)),
+        partner_(operands[kPartner], operands[kPartner].offset(at.row) + at.column) {}
+
+  // Calls f(load), with the test for an absent partner out of the loop.
+  void reading(const auto& f) const {
+    if (kColumn && !partner_) {
+      return f([&](int64_t i, auto lanes) {
+        return Couple<T>{input_.load(i, lanes), Math<AccOf<T>>::splat(Partner::absent)};
+      });
+    }
+    f([&](int64_t i, auto lanes) {
+      if (!paired_) return Couple<T>{input_.load(i, lanes), partner_.load(i, lanes)};
+      const auto [first, second] = load_pairs(input_, i, lanes);
+      return Couple<T>{first, second};
+    });
+  }
+
+  // A Column's gradient is left to be summed.
+  void store(int64_t i, const Couple<T>& values, auto lanes) const {
+    if (paired_) return store_pairs(input_, i, values.input, values.partner, lanes);
+    input_.store(i, values.input, lanes);
+    if (!kColumn) partner_.store(i, values.partner, lanes);
+  }
+
+ private:
+  bool paired_;
+  Span<T> input_;
+  std::conditional_t<kColumn, typename Span<T>::Parameter, Span<T>> partner_;
+};
+
+template <typename T, typename Step, typename Formula>
+WARPNORM_KERNEL void forward(const PointwiseArguments& args, Segment at) {
+  const Span<T> output = row_of<T>(args.writes[kOutput], at.row, at.column);
+  Spans<T, Step>(args, args.reads, at).reading([&](const auto& load) {
+    transform<AccOf<T>, Step::kSpecialised ? 4 : 1>(
         0, at.length,
-        [&](int64_t i, auto lanes) { return Formula::template forward<M>(x(i, lanes)); },
+        [&](int64_t i, auto lanes) {
+          const auto [input, partner] = load(i, lanes);
+          return Step::template forward<VectorMath<AccOf<T>>>(args, Formula{}, input, partner);
+        },
         [&](int64_t i, auto y, auto lanes) { output.store(i, y, lanes); });
   });
 }
 
-template <typename T, typename Formula>
-WARPNORM_KERNEL void gated_forward(const PointwiseForward& args, Segment at) {
-  using M = Math<AccOf<T>>;
-  const Span<T> gate = row_of<T>(args.input, at.row, at.column);
-  const Span<T> up = row_of<T>(args.up, at.row, at.column);
-  const Span<T> output = row_of<T>(args.output, at.row, at.column);
-  transform<AccOf<T>>(
-      0, at.length,
-      [&](int64_t i, auto lanes) { return Formula::template forward<M>(gate.load(i, lanes)); },
-      [&](int64_t i, auto y, auto lanes) { output.store(i, y * up.load(i, lanes), lanes); });
-}
-
-template <typename T, typename Formula>
-WARPNORM_KERNEL void plain_backward(const PointwiseBackward& args, Segment at,
-                                    Span<AccOf<T>> bias_sums) {
-  using M = Math<AccOf<T>>;
-  const Span<T> grad_output = row_of<T>(args.grad_output, at.row, at.column);
-  const Span<T> grad_input = row_of<T>(args.grad_input, at.row, at.column);
-  with_biased_input<T>(args, at, [&](const auto& x) {
-    transform<AccOf<T>>(
+template <typename T, typename Step, typename Formula>
+WARPNORM_KERNEL void backward(const PointwiseArguments& args, Segment at, Span<AccOf<T>> sums) {
+  constexpr bool kShared = Step::Partner::extent == Extent::Column;
+  const Span<T> grad_output = row_of<T>(args.reads[kGradOutput], at.row, at.column);
+  const Spans<T, Step> gradients(args, args.writes, at);
+  Spans<T, Step>(args, args.reads, at).reading([&](const auto& load) {
+    transform<AccOf<T>, !Step::kSpecialised ? 1
+                        : kShared           ? 4
+                                            : 2>(
         0, at.length,
         [&](int64_t i, auto lanes) {
-          return Formula::template backward<M>(x(i, lanes), grad_output.load(i, lanes));
+          const auto [input, partner] = load(i, lanes);
+          return Step::template backward<VectorMath<AccOf<T>>>(args, Formula{}, input, partner,
+                                                               grad_output.load(i, lanes));
         },
-        [&](int64_t i, auto dx, auto lanes) {
-          grad_input.store(i, dx, lanes);
-          accumulate(bias_sums, i, dx, lanes);
+        [&](int64_t i, const Couple<T>& values, auto lanes) {
+          gradients.store(i, values, lanes);
+          if (kShared) accumulate(sums, i, values.partner, lanes);
         });
   });
 }
 
-template <typename T, typename Formula>
-WARPNORM_KERNEL void gated_backward(const PointwiseBackward& args, Segment at, Span<AccOf<T>>) {
-  using M = Math<AccOf<T>>;
-  struct Gradients {
-    ValueOf<M> gate, up;
-  };
-  const Span<T> gate = row_of<T>(args.input, at.row, at.column);
-  const Span<T> up = row_of<T>(args.up, at.row, at.column);
-  const Span<T> grad_output = row_of<T>(args.grad_output, at.row, at.column);
-  const Span<T> grad_gate = row_of<T>(args.grad_input, at.row, at.column);
-  const Span<T> grad_up = row_of<T>(args.grad_up, at.row, at.column);
-  transform<AccOf<T>>(
-      0, at.length,
-      [&](int64_t i, auto lanes) {
-        const auto x = gate.load(i, lanes), grad = grad_output.load(i, lanes);
-        return Gradients{Formula::template backward<M>(x, grad * up.load(i, lanes)),
-                         Formula::template forward<M>(x) * grad};
-      },
-      [&](int64_t i, Gradients gradients, auto lanes) {
-        grad_gate.store(i, gradients.gate, lanes);
-        grad_up.store(i, gradients.up, lanes);
+// Calls f.operator()<T, Step, Formula>() for a call.
+template <typename F>
+void visit_variant(const PointwiseArguments& args, const F& f) {
+  visit_step<Family::Pointwise>(args.step, [&]<typename Step>(Step) {
+    visit_storage<Step::kSpecialised>(args.types, [&]<typename T>() {
+      PointwiseActivations::visit(args.activation, [&]<typename Formula>(Formula) {
+        f.template operator()<T, Step, Formula>();
       });
+    });
+  });
 }
 
 // Calls f(block, column, length) for every chunk of every block of rows.
@@ -103,37 +118,39 @@ void for_each_chunk(Runtime& runtime, int64_t blocks, int64_t block_rows, int64_
                });
 }
 
+template <typename T>
+void run_backward(void (*kernel)(const PointwiseArguments&, Segment, Span<AccOf<T>>),
+                  const PointwiseArguments& args, Runtime& runtime) {
+  const Array& partner = args.writes[kPartner];
+  const Array summed = partner.extent == Extent::Column ? partner : Array{};
+  const RowBlocks blocks =
+      summed.data ? RowBlocks::for_sums(args.rows, args.width) : RowBlocks(args.rows, 1);
+  const ColumnSums<T> totals(summed, blocks.count, args.width, runtime);
+  for_each_chunk(runtime, blocks.count, blocks.size, args.width,
+                 [&](int64_t block, int64_t column, int64_t length) {
+                   const Span<AccOf<T>> sums(totals.start(block, column, length));
+                   for (int64_t row = blocks.begin(block); row < blocks.end(block); ++row) {
+                     kernel(args, {row, column, length}, sums);
+                   }
+                 });
+  totals.finish(runtime);
+}
+
 }  // namespace
 
-void pointwise_forward(const PointwiseForward& args, Runtime& runtime) {
-  void (*kernel)(const PointwiseForward&, Segment) = nullptr;
-  visit_storage(args.types, [&]<typename T>() {
-    PointwiseActivations::visit(args.activation, [&]<typename Formula>(Formula) {
-      kernel = args.up.data ? gated_forward<T, Formula> : plain_forward<T, Formula>;
-    });
+void pointwise_forward(const PointwiseArguments& args, Runtime& runtime) {
+  void (*kernel)(const PointwiseArguments&, Segment) = nullptr;
+  visit_variant(args, [&]<typename T, typename Step, typename Formula>() {
+    kernel = forward<T, Step, Formula>;
   });
   for_each_chunk(
       runtime, args.rows, 1, args.width,
       [&](int64_t row, int64_t column, int64_t length) { kernel(args, {row, column, length}); });
 }
 
-void pointwise_backward(const PointwiseBackward& args, Runtime& runtime) {
-  visit_storage(args.types, [&]<typename T>() {
-    void (*kernel)(const PointwiseBackward&, Segment, Span<AccOf<T>>) = nullptr;
-    PointwiseActivations::visit(args.activation, [&]<typename Formula>(Formula) {
-      kernel = args.up.data ? gated_backward<T, Formula> : plain_backward<T, Formula>;
-    });
-    const RowBlocks blocks =
-        args.grad_bias.data ? RowBlocks::for_sums(args.rows, args.width) : RowBlocks(args.rows, 1);
-    const ColumnSums<T> grad_bias(args.grad_bias, blocks.count, args.width, runtime);
-    for_each_chunk(runtime, blocks.count, blocks.size, args.width,
-                   [&](int64_t block, int64_t column, int64_t length) {
-                     const Span<AccOf<T>> bias_sums(grad_bias.start(block, column, length));
-                     for (int64_t row = blocks.begin(block); row < blocks.end(block); ++row) {
-                       kernel(args, {row, column, length}, bias_sums);
-                     }
-                   });
-    grad_bias.finish(runtime);
+void pointwise_backward(const PointwiseArguments& args, Runtime& runtime) {
+  visit_variant(args, [&]<typename T, typename Step, typename Formula>() {
+    run_backward<T>(backward<T, Step, Formula>, args, runtime);
   });
 }
 

@@ -5,7 +5,7 @@
 // vector's lanes: one channel in all of them if contiguous, one channel in each if channels-last.
 #pragma once
 
-#include "core/moments.h"
+#include "core/statistics.h"
 #include "cpu/kernels/sums.h"
 #include "cpu/kernels/tiling.h"
 
@@ -17,9 +17,9 @@ inline constexpr int64_t kRowsTogether = 16;
 template <typename Acc>
 class SliceWalk {
  public:
-  SliceWalk(const ChannelNorm& args, const Unit<Acc>& unit, Slice slice)
-      : coefficients_(unit.coefficients),
-        channels_(unit.channels),
+  SliceWalk(const ChannelArguments& args, const GroupSet<Acc>& set, Slice slice)
+      : coefficients_(set.coefficients),
+        channels_(set.channels),
         samples_(slice.samples),
         positions_(slice.positions),
         channel_stride_(args.positions),
@@ -51,7 +51,7 @@ class SliceWalk {
     if (channels_last_) {
       for_each_column([&](int64_t c, int64_t begin, int64_t end, auto lanes) {
         const auto f = bind([&](int row) { return coefficients_.load(row, c); });
-        interleave(begin, end, channels_, lanes, f, store);
+        interleave<4>(begin, end, channels_, lanes, f, store);
       });
       return;
     }
@@ -69,11 +69,11 @@ class SliceWalk {
       std::memset(sums[0], 0, 2 * sums.stride * sizeof(Acc));
       for_each_column([&](int64_t c, int64_t begin, int64_t end, auto lanes) {
         const auto f = bind([&](int row) { return coefficients_.load(row, c); });
-        Sums<Vec<Acc>> band{};
-        interleave(begin, end, channels_, lanes, f,
-                   [&](int64_t, Terms<Vec<Acc>> terms, auto) { band.add(terms); });
-        sums.store(0, c, sums.load(0, c) + band.u);
-        sums.store(1, c, sums.load(1, c) + band.uv);
+        Totals<Vec<Acc>> band{};
+        interleave<2>(begin, end, channels_, lanes, f,
+                      [&](int64_t, Terms<Vec<Acc>> terms, auto) { add(band, terms); });
+        sums.store(0, c, sums.load(0, c) + band.terms);
+        sums.store(1, c, sums.load(1, c) + band.products);
       });
       return;
     }
@@ -83,8 +83,8 @@ class SliceWalk {
         return sum_runs((first + k) * channel_stride_, positions_, samples_, sample_stride_, Acc(1),
                         f);
       });
-      sums.store(0, first, totals.u);
-      sums.store(1, first, totals.uv);
+      sums.store(0, first, totals.terms);
+      sums.store(1, first, totals.products);
     }
   }
 

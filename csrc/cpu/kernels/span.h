@@ -2,15 +2,24 @@
 #pragma once
 
 #include "cpu/kernels/halves.h"
-#include "cpu/kernels/simd.h"
+#include "cpu/kernels/policies.h"
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 
 // How many lanes an access covers. A partial load fills the others with zero.
 struct Full {};
 struct Part {
-  int64_t count;
+  int64_t count;  // At least one.
 };
+
+template <typename Acc>
+WARPNORM_INLINE constexpr int64_t count_of(Full) {
+  return kLanes<Acc>;
+}
+template <typename Acc>
+WARPNORM_INLINE int64_t count_of(Part part) {
+  return part.count;
+}
 
 template <typename V, typename T>
 WARPNORM_INLINE V load_lanes(const T* from, Full) {
@@ -24,6 +33,20 @@ WARPNORM_INLINE void store_lanes(T* to, V v, Full) {
   std::memcpy(static_cast<void*>(to), &v, sizeof v);
 }
 
+template <typename V>
+using Lane = std::remove_cvref_t<decltype(V{}[0])>;
+
+// A loop. Unrolled, these would be most of the code, and as a memcpy they would cost the caller all
+// its vector registers.
+template <typename To, typename From>
+WARPNORM_INLINE void copy_lanes(To* to, const From* from, Part part) {
+  int64_t lane = 0;
+  do {
+    to[lane] = bit_cast<To>(from[lane]);
+    asm("" : "+r"(lane));
+  } while (++lane < part.count);
+}
+
 template <typename V, typename T>
 WARPNORM_INLINE V load_lanes(const T* from, Part part) {
 #ifdef __AVX512F__
@@ -33,13 +56,19 @@ WARPNORM_INLINE V load_lanes(const T* from, Part part) {
   } else {
     return _mm512_maskz_loadu_ps(mask, from);
   }
+#elif defined(__AVX2__)
+  const auto count = static_cast<int16_t>(part.count);
+  if constexpr (sizeof(T) == 2) {  // Whole pairs, and then the last element.
+    const __m128i pairs = _mm_maskload_epi32(reinterpret_cast<const int*>(from),
+                                             bit_cast<__m128i>(Vec<int, 16>{1, 3, 5, 7} < count));
+    const V last = V{} + bit_cast<uint16_t>(from[count - 1]);
+    return Vec<int16_t, 16>{1, 2, 3, 4, 5, 6, 7, 8} == count ? last : bit_cast<V>(pairs);
+  } else {
+    return _mm256_maskload_ps(from, bit_cast<__m256i>(Vec<int>{0, 1, 2, 3, 4, 5, 6, 7} < count));
+  }
 #else
   V v{};
-#pragma GCC unroll 8
-  for (size_t lane = 0; lane + 1 < sizeof v / sizeof(T); ++lane) {
-    if (lane >= static_cast<size_t>(part.count)) break;
-    v[lane] = bit_cast<std::remove_cvref_t<decltype(v[0])>>(from[lane]);
-  }
+  copy_lanes(reinterpret_cast<Lane<V>*>(&v), from, part);
   return v;
 #endif
 }
@@ -54,11 +83,7 @@ WARPNORM_INLINE void store_lanes(T* to, V v, Part part) {
     _mm512_mask_storeu_ps(to, mask, v);
   }
 #else
-#pragma GCC unroll 8
-  for (size_t lane = 0; lane + 1 < sizeof v / sizeof(T); ++lane) {
-    if (lane >= static_cast<size_t>(part.count)) break;
-    to[lane] = bit_cast<T>(v[lane]);
-  }
+  copy_lanes(to, reinterpret_cast<const Lane<V>*>(&v), part);
 #endif
 }
 
@@ -70,15 +95,14 @@ WARPNORM_INLINE V covered(V v, Full) {
 
 template <typename V>
 WARPNORM_INLINE V covered(V v, Part part) {
-  static constexpr std::remove_cvref_t<decltype(v[0])> kIndex[] = {0, 1, 2,  3,  4,  5,  6,  7,
+  static constexpr Lane<V> kIndex[] = {0, 1, 2,  3,  4,  5,  6,  7,
                                                                    8, 9, 10, 11, 12, 13, 14, 15};
-  using Acc = std::remove_cvref_t<decltype(kIndex[0])>;
-  return load_lanes<V>(kIndex, Full{}) < static_cast<Acc>(part.count) ? v : V{};
+  return load_lanes<V>(kIndex, Full{}) < static_cast<Lane<V>>(part.count) ? v : V{};
 }
 
 // The storage type of a call that mixes float with Half: each operand says which at run time.
 template <typename Half>
-struct Either {};
+struct Mixed {};
 
 template <typename T>
 using AccOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -92,7 +116,7 @@ template <typename T>
 class Span {
  public:
   using Acc = AccOf<T>;
-  using Parameter = std::conditional_t<kIsHalf<T>, Span<Either<T>>, Span>;
+  using Parameter = std::conditional_t<kIsHalf<T>, Span<Mixed<T>>, Span>;
 
   Span() = default;
   explicit Span(T* data) : data_(data) {}
@@ -135,16 +159,16 @@ class Span {
 };
 
 template <typename Half>
-class Span<Either<Half>> {
+class Span<Mixed<Half>> {
  public:
   using Acc = float;
   using Parameter = Span;
 
   Span() = default;
   explicit Span(Array array, int64_t offset = 0)
-      : data_(array.data ? static_cast<char*>(array.data) + offset * size_of(array.dtype)
-                         : nullptr),
-        is_half_(array.dtype != DType::Float32) {}
+      : is_half_(array.dtype != DType::Float32),
+        data_(array.data ? static_cast<char*>(array.data) + offset * (is_half_ ? 2 : 4) : nullptr) {
+  }
 
   explicit operator bool() const { return data_ != nullptr; }
 
@@ -163,30 +187,39 @@ class Span<Either<Half>> {
     return Span<T>(static_cast<T*>(data_));
   }
 
-  void* data_ = nullptr;
   bool is_half_ = false;
+  void* data_ = nullptr;
 };
 
 template <typename T>
 WARPNORM_INLINE Span<T> row_of(const Rows& rows, int64_t row, int64_t column = 0) {
-  return Span<T>(Array{rows.data, rows.dtype}, rows.offset(row) + column);
+  return Span<T>(rows, rows.offset(row) + column);
 }
 
-// Calls f.operator()<T>() with the storage type of a call's full-size operands.
-template <typename F>
+// Calls f.operator()<T>() with the storage type of a call's operands. Mixed serves any call of its
+// half type, so it stands in where speed matters less than build time. A build for BF16
+// instructions is only called for that type, and only the portable one for double.
+template <bool Specialised = true, typename F>
 void visit_storage(Types types, const F& f) {
-  switch (types.narrowest) {
-    case DType::Float32:
-      return f.template operator()<float>();
-    case DType::BFloat16:
-      return types.mixed ? f.template operator()<Either<BFloat16>>()
-                         : f.template operator()<BFloat16>();
-    case DType::Float16:
-      return types.mixed ? f.template operator()<Either<Float16>>()
-                         : f.template operator()<Float16>();
-    case DType::Float64:
-      if constexpr (kVectorBytes == 16) f.template operator()<double>();
+  const auto visit_half = [&]<typename Half, bool Alone>() {
+    if constexpr (Alone) {
+      if (!types.mixed) return f.template operator()<Half>();
+    }
+    f.template operator()<Mixed<Half>>();
+  };
+#if defined(__x86_64__) && !defined(__AVX2__)
+  constexpr bool kQuick = false;
+#else
+  constexpr bool kQuick = true;
+#endif
+  if (types.narrowest == DType::BFloat16) return visit_half.template operator()<BFloat16, kQuick>();
+#if !defined(__AVX512BF16__) && !defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  if (types.narrowest == DType::Float32) return f.template operator()<float>();
+  if (types.narrowest == DType::Float16) {
+    return visit_half.template operator()<Float16, (kQuick && Specialised)>();
   }
+  if constexpr (kVectorBytes == 16) f.template operator()<double>();
+#endif
 }
 
 }  // namespace warpnorm::cpu::WARPNORM_ISA

@@ -1,6 +1,6 @@
 // How the channel norms divide their work.
 //
-// A unit is a set of whole groups: some channels of one sample, or of all samples if statistics
+// A GroupSet is some whole groups: some channels of one sample, or of all samples if statistics
 // span the batch. It is cut into slices, and goes through three phases: reduce each slice to
 // partial sums per channel, combine those into coefficients per channel, apply them to each slice.
 // The cuts depend on the shape alone, so the bits do not depend on which thread does what.
@@ -25,7 +25,7 @@ struct Table {
 };
 
 template <typename Acc>
-struct Unit {
+struct GroupSet {
   static constexpr int kCoefficientRows = 7, kPartialRows = 3;
 
   int64_t block, sample;  // A block of samples shares its sums for the parameter gradients.
@@ -44,71 +44,72 @@ struct Slice {
 
 class Tiling {
  public:
-  explicit Tiling(const ChannelNorm& args)
+  explicit Tiling(const ChannelArguments& args)
       : args_(args),
         per_sample_(args.reduction == Reduction::Group),
         group_channels(args.channels / args.groups),
         group_size(group_channels * args.positions * (per_sample_ ? 1 : args.samples)),
         blocks(per_sample_ ? RowBlocks::for_sums(args.samples, args.channels * args.positions)
                            : RowBlocks(1, 1)) {
-    const int64_t unit_samples = per_sample_ ? 1 : args.samples;
+    const int64_t set_samples = per_sample_ ? 1 : args.samples;
     if (args.channels_last) {
       span_ = args.channels;
       slice_positions_ =
           std::clamp(ceil_div(args.positions, kSlicesWanted), kFewestRows, kMostRows);
     } else {
-      span_ = group_channels * std::clamp<int64_t>(kUnitElements / group_size, 1, args.groups);
+      span_ = group_channels * std::clamp<int64_t>(kSetElements / group_size, 1, args.groups);
       slice_positions_ = std::min(args.positions, kSliceElements);
-      slice_samples_ = std::clamp<int64_t>(kSliceElements / args.positions, 1, unit_samples);
+      slice_samples_ = std::clamp<int64_t>(kSliceElements / args.positions, 1, set_samples);
     }
     // With enough positions, sums for every single sample are small, and spread the work best.
     if (per_sample_ && args.positions >= kFewestRows) blocks = RowBlocks(args.samples, 1);
     spans_ = ceil_div(args.channels, span_);
     position_slices_ = ceil_div(args.positions, slice_positions_);
-    slices = position_slices_ * ceil_div(unit_samples, slice_samples_);
+    slices = position_slices_ * ceil_div(set_samples, slice_samples_);
     if (!args.channels_last && slices == 1) pooled = group_channels;
   }
 
   template <typename Acc>
-  Slice slice(const Unit<Acc>& unit, int64_t index) const {
+  Slice slice(const GroupSet<Acc>& set, int64_t index) const {
     const int64_t step = index < position_slices_ ? 0 : index / position_slices_;
-    const int64_t sample = unit.sample + step * slice_samples_;
+    const int64_t sample = set.sample + step * slice_samples_;
     const int64_t position = (index - step * position_slices_) * slice_positions_;
     return {args_.channels_last
                 ? (sample * args_.positions + position) * args_.channels
-                : (sample * args_.channels + unit.channel) * args_.positions + position,
+                : (sample * args_.channels + set.channel) * args_.positions + position,
             std::min(slice_samples_, args_.samples - sample),
             std::min(slice_positions_, args_.positions - position)};
   }
 
-  // The index of the statistics of a unit's first group.
+  // The index of the statistics of a set's first group.
   template <typename Acc>
-  int64_t first_group(const Unit<Acc>& unit) const {
-    return unit.sample * args_.groups + unit.channel / group_channels;
+  int64_t first_group(const GroupSet<Acc>& set) const {
+    return set.sample * args_.groups + set.channel / group_channels;
   }
 
-  // Calls process(for_each_unit, for_each_slice) until every unit has been through it. With units
+  // Calls process(for_each_set, for_each_slice) until every set has been through it. With sets
   // enough, each thread takes whole ones, which then stay in its cache between the phases. Else
   // all threads share each phase, so that one large image still uses them all.
   template <typename Acc, typename F>
   void run(Runtime& runtime, const F& process) const {
     const int64_t jobs = blocks.count * spans_, threads = runtime.threads;
-    const int64_t unit_elements = span_ / group_channels * group_size;
+    const int64_t set_elements = span_ / group_channels * group_size;
     const bool whole = jobs % threads == 0 || jobs >= 8 * threads || slices == 1;
     const int64_t workers = whole ? std::min(jobs, threads) : jobs;
 
     const int64_t stride = ceil_div(span_, kLanes<Acc>) * kLanes<Acc>;
-    const int64_t size = stride * (Unit<Acc>::kCoefficientRows + slices * Unit<Acc>::kPartialRows);
+    const int64_t size =
+        stride * (GroupSet<Acc>::kCoefficientRows + slices * GroupSet<Acc>::kPartialRows);
     auto* const memory = static_cast<Acc*>(runtime.scratch(workers * size * sizeof(Acc)));
-    const auto with_unit = [&](int64_t worker, int64_t job, int64_t round, const auto& f) {
+    const auto with_set = [&](int64_t worker, int64_t job, int64_t round, const auto& f) {
       const int64_t block = job / spans_, channel = job % spans_ * span_;
       const int64_t sample = blocks.begin(block) + round;
       if (sample >= blocks.end(block)) return;
-      f(Unit<Acc>{block,
-                  sample,
-                  channel,
-                  std::min(span_, args_.channels - channel),
-                  {memory + worker * size, stride}});
+      f(GroupSet<Acc>{block,
+                      sample,
+                      channel,
+                      std::min(span_, args_.channels - channel),
+                      {memory + worker * size, stride}});
     };
     const auto each = [&](int64_t count, int64_t elements, const auto& f) {
       parallel_for(runtime, count, elements, [&](int64_t begin, int64_t end) {
@@ -117,13 +118,13 @@ class Tiling {
     };
 
     if (whole) {
-      each(workers, jobs / workers * blocks.size * unit_elements, [&](int64_t worker) {
+      each(workers, jobs / workers * blocks.size * set_elements, [&](int64_t worker) {
         const int64_t begin = jobs * worker / workers, end = jobs * (worker + 1) / workers;
         for (int64_t i = begin * blocks.size; i < end * blocks.size; ++i) {
-          with_unit(worker, i / blocks.size, i % blocks.size, [&](const Unit<Acc>& unit) {
-            process([&](const auto& f) { f(unit); },
+          with_set(worker, i / blocks.size, i % blocks.size, [&](const GroupSet<Acc>& set) {
+            process([&](const auto& f) { f(set); },
                     [&](const auto& f) {
-                      for (int64_t index = 0; index < slices; ++index) f(unit, index);
+                      for (int64_t index = 0; index < slices; ++index) f(set, index);
                     });
           });
         }
@@ -133,35 +134,35 @@ class Tiling {
     for (int64_t round = 0; round < blocks.size; ++round) {
       process(
           [&](const auto& f) {
-            each(jobs, span_ * slices, [&](int64_t job) { with_unit(job, job, round, f); });
+            each(jobs, span_ * slices, [&](int64_t job) { with_set(job, job, round, f); });
           },
           [&](const auto& f) {
-            each(jobs * slices, ceil_div(unit_elements, slices), [&](int64_t i) {
-              with_unit(i / slices, i / slices, round,
-                        [&](const Unit<Acc>& unit) { f(unit, i % slices); });
+            each(jobs * slices, ceil_div(set_elements, slices), [&](int64_t i) {
+              with_set(i / slices, i / slices, round,
+                       [&](const GroupSet<Acc>& set) { f(set, i % slices); });
             });
           });
     }
   }
 
  private:
-  // A unit of small groups fits the L2 cache with its gradients.
-  static constexpr int64_t kUnitElements = 16384;
+  // A set of small groups fits the L2 cache with its gradients.
+  static constexpr int64_t kSetElements = 16384;
   // One channel's share of a contiguous slice.
   static constexpr int64_t kSliceElements = 16384;
   // A channels-last slice has rows enough to outweigh its partials, and few enough for one float
   // accumulator. Between the two, there are slices enough for several threads.
   static constexpr int64_t kFewestRows = 128, kMostRows = 1024, kSlicesWanted = 16;
 
-  const ChannelNorm& args_;
+  const ChannelArguments& args_;
   bool per_sample_;
-  int64_t span_ = 0, spans_ = 0;  // Channels to a unit, and units across the channels.
+  int64_t span_ = 0, spans_ = 0;  // Channels to a set, and sets across the channels.
   int64_t slice_samples_ = 1, slice_positions_ = 0, position_slices_ = 0;
 
  public:
   int64_t group_channels, group_size;
   RowBlocks blocks;
-  int64_t slices = 0;  // To a unit.
+  int64_t slices = 0;  // To a set.
   int64_t pooled = 1;  // Adjacent channels of a group that forward measures as one.
 };
 

@@ -25,9 +25,10 @@
 
 #include <cuda_runtime.h>
 
-#include <cfloat>
 #include <cmath>
 #include <cstdint>
+
+#include "detail/moments.h"
 
 namespace warpnorm {
 
@@ -122,40 +123,28 @@ __device__ __forceinline__ T share_of(int64_t count) {
   return 1 / static_cast<T>(count);
 }
 
-// An overflowed sum becomes NaN. Left infinite, it would normalise everything to zero.
-template <typename T>
-__device__ __forceinline__ T nan_if_infinite(T value) {
-  return value + (value - value);
-}
-
-// 1 / sqrt(variance + eps), or NaN below T's normal range, where the squares have lost digits.
 template <typename T>
 __device__ __forceinline__ T inverse_root(T variance, T eps) {
-  constexpr T kSmallest = static_cast<T>(sizeof(T) == sizeof(float) ? FLT_MIN : DBL_MIN);
-  const T total = variance + eps;
-  return rsqrt(total < kSmallest ? static_cast<T>(NAN) : total);
+  return rsqrt(variance_plus_eps<T>(variance, eps));
 }
 
-// mean(d^2) - mean(d)^2 cancels only if the pivot lies several deviations from the mean. Then the
-// pass is repeated about the mean just found, which gains about six digits each time. The CPU
-// kernels follow these rules too; they are restated here because their header is not installed.
+// In as many passes as moments.h asks for.
 template <typename T, typename Scope, typename SumsAbout>
 __device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, T share,
                                                          SumsAbout&& sums_about) {
-  constexpr int kMaxPasses = 6;
-  MeanVariance<T> result;
+  T pivot = 0;
 #pragma unroll 1
   for (int pass = 1;; ++pass) {
-    const Sums<T> own = sums_about(result.pivot);
+    const Sums<T> own = sums_about(pivot);
     T totals[] = {own.values, own.squares};
     scope.sum(totals);
-    result.correction = nan_if_infinite(totals[0] * share);
-    const T shift = result.correction * result.correction;
-    result.variance = nan_if_infinite(totals[1] * share) - shift;
-    const bool cancelled = result.correction != 0 && shift >= 4 * result.variance;
-    if (pass == kMaxPasses || !scope.any(cancelled)) return result;
+    const auto moments =
+        Moments<T>::from_means(nan_if_infinite(totals[0] * share), totals[1] * share);
+    if (pass == kMaxPasses || !scope.any(moments.cancelled())) {
+      return {pivot, moments.correction, moments.variance};
+    }
     // A row that repeats only to keep its neighbours company gets the same bits again.
-    if (cancelled) result.pivot = result.mean();
+    if (moments.cancelled()) pivot += moments.correction;
   }
 }
 
@@ -164,11 +153,6 @@ __device__ __forceinline__ T sum(Scope scope, T value) {
   T values[] = {value};
   scope.sum(values);
   return values[0];
-}
-
-template <typename T, typename Scope>
-__device__ __forceinline__ T inverse_rms(Scope scope, T squares, T share, T eps) {
-  return inverse_root(nan_if_infinite(sum(scope, squares) * share), eps);
 }
 
 // Callers may test for the infinity that zeros give with no eps.

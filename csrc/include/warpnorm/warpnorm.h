@@ -8,6 +8,7 @@
 #include <optional>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #define WARPNORM_API __attribute__((visibility("default")))
 
@@ -27,17 +28,61 @@ WARPNORM_API at::Tensor rms_norm(const at::Tensor& input, at::IntArrayRef normal
                                  bool round_before_scale = false,
                                  std::optional<at::ScalarType> out_dtype = {});
 
-// These return (normed, summed), where summed = input + residual in residual's dtype.
+// These return (normed, summed), where summed = dropout(input) + residual in residual's dtype, or
+// without a residual in the input's.
 WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_layer_norm(
-    const at::Tensor& input, const at::Tensor& residual, at::IntArrayRef normalized_shape,
-    const std::optional<at::Tensor>& weight = {}, const std::optional<at::Tensor>& bias = {},
-    double eps = 1e-5, double weight_offset = 0, std::optional<at::ScalarType> out_dtype = {});
+    const at::Tensor& input, const std::optional<at::Tensor>& residual,
+    at::IntArrayRef normalized_shape, const std::optional<at::Tensor>& weight = {},
+    const std::optional<at::Tensor>& bias = {}, double eps = 1e-5, double weight_offset = 0,
+    std::optional<at::ScalarType> out_dtype = {}, double dropout = 0);
 
 WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_rms_norm(
-    const at::Tensor& input, const at::Tensor& residual, at::IntArrayRef normalized_shape,
+    const at::Tensor& input, const std::optional<at::Tensor>& residual,
+    at::IntArrayRef normalized_shape, const std::optional<at::Tensor>& weight = {},
+    std::optional<double> eps = {}, double weight_offset = 0, bool round_before_scale = false,
+    std::optional<at::ScalarType> out_dtype = {}, double dropout = 0);
+
+// rms_norm(input) * kind(gate), or rms_norm(input * kind(gate)). `kind` is "silu" or "sigmoid".
+WARPNORM_API at::Tensor gated_rms_norm(const at::Tensor& input, const at::Tensor& gate,
+                                       at::IntArrayRef normalized_shape,
+                                       const std::optional<at::Tensor>& weight = {},
+                                       std::optional<double> eps = {},
+                                       std::string_view kind = "silu", bool gate_first = false,
+                                       int64_t groups = 1, bool round_before_scale = false,
+                                       std::optional<at::ScalarType> out_dtype = {});
+
+// norm(input) * (1 + scale) + shift, over the last dimension.
+WARPNORM_API at::Tensor modulated_layer_norm(const at::Tensor& input, const at::Tensor& scale,
+                                             const std::optional<at::Tensor>& shift = {},
+                                             const std::optional<at::Tensor>& weight = {},
+                                             const std::optional<at::Tensor>& bias = {},
+                                             double eps = 1e-5,
+                                             std::optional<at::ScalarType> out_dtype = {});
+
+WARPNORM_API at::Tensor modulated_rms_norm(const at::Tensor& input, const at::Tensor& scale,
+                                           const std::optional<at::Tensor>& shift = {},
+                                           const std::optional<at::Tensor>& weight = {},
+                                           std::optional<double> eps = {},
+                                           std::optional<at::ScalarType> out_dtype = {});
+
+// Returns {q, scale}, and summed third if there is a residual. It has no gradient.
+WARPNORM_API std::vector<at::Tensor> quantized_rms_norm(
+    const at::Tensor& input, at::IntArrayRef normalized_shape,
     const std::optional<at::Tensor>& weight = {}, std::optional<double> eps = {},
-    double weight_offset = 0, bool round_before_scale = false,
-    std::optional<at::ScalarType> out_dtype = {});
+    const std::optional<at::Tensor>& residual = {}, double weight_offset = 0,
+    at::ScalarType dtype = at::kFloat8_e4m3fn);
+
+// ---- Norms over dimension 1 ----
+
+WARPNORM_API at::Tensor channels_first_layer_norm(const at::Tensor& input,
+                                                  const std::optional<at::Tensor>& weight = {},
+                                                  const std::optional<at::Tensor>& bias = {},
+                                                  double eps = 1e-5);
+
+WARPNORM_API at::Tensor channels_first_rms_norm(const at::Tensor& input,
+                                                const std::optional<at::Tensor>& weight = {},
+                                                std::optional<double> eps = {},
+                                                bool eps_is_floor = false);
 
 // ---- Norms with a parameter per channel. `activation` is "relu", "gelu" or "silu". ----
 
@@ -52,7 +97,8 @@ WARPNORM_API at::Tensor batch_norm(const at::Tensor& input,
                                    const std::optional<at::Tensor>& weight = {},
                                    const std::optional<at::Tensor>& bias = {},
                                    bool training = false, double momentum = 0.1, double eps = 1e-5,
-                                   std::optional<std::string_view> activation = {});
+                                   std::optional<std::string_view> activation = {},
+                                   const std::optional<at::Tensor>& residual = {});
 
 WARPNORM_API at::Tensor instance_norm(
     const at::Tensor& input, const std::optional<at::Tensor>& running_mean = {},
@@ -64,7 +110,8 @@ WARPNORM_API at::Tensor instance_norm(
 WARPNORM_API at::Tensor weight_norm(const at::Tensor& v, const at::Tensor& g,
                                     std::optional<int64_t> dim = 0);
 
-// ---- Activations. `kind` is "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu" or "silu". ----
+// ---- Activations ----
+// `kind` is "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu" or "sigmoid".
 
 WARPNORM_API at::Tensor relu(const at::Tensor& input);
 WARPNORM_API at::Tensor gelu(const at::Tensor& input, std::string_view approximate = "none");
@@ -74,10 +121,12 @@ WARPNORM_API at::Tensor silu(const at::Tensor& input);
 WARPNORM_API at::Tensor activation(const at::Tensor& input, std::string_view kind,
                                    const std::optional<at::Tensor>& bias = {});
 
-// kind(gate) * up. Without `up`, `gate` holds both halves along its last dimension, gate first.
+// kind(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). Without `up`, `gate` holds both
+// along its last dimension, gate first: as halves, or if `interleaved` in turns.
 WARPNORM_API at::Tensor gated_activation(const at::Tensor& gate,
-                                         const std::optional<at::Tensor>& up,
-                                         std::string_view kind);
+                                         const std::optional<at::Tensor>& up, std::string_view kind,
+                                         std::optional<double> limit = {}, double up_offset = 0,
+                                         bool interleaved = false);
 WARPNORM_API at::Tensor swiglu(const at::Tensor& gate, const std::optional<at::Tensor>& up = {});
 WARPNORM_API at::Tensor geglu(const at::Tensor& gate, const std::optional<at::Tensor>& up = {},
                               std::string_view approximate = "none");

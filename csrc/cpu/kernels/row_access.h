@@ -1,0 +1,152 @@
+// How a step's formulas reach the operands of one row: the `at` of core/step.h.
+#pragma once
+
+#include "core/random.h"
+#include "core/statistics.h"
+#include "core/steps.h"
+#include "cpu/kernels/loops.h"
+
+namespace warpnorm::cpu::WARPNORM_ISA {
+
+// What one build of a row kernel knows. With PlainColumns, has_plain_columns() holds and the
+// input's gradient is wanted, so the loops need not ask.
+template <typename T, typename S, bool Centered, bool PlainColumns>
+struct RowVariant {
+  using Storage = T;
+  using Step = S;
+  using Acc = AccOf<T>;
+  static constexpr bool kCentered = Centered, kPlainColumns = PlainColumns;
+};
+
+// Calls f with the RowVariant for a call.
+template <typename F>
+void visit_variant(const RowArguments& args, bool plain_columns, const F& f) {
+  visit_step<Family::Rows>(args.step, [&]<typename Step>(Step) {
+    visit_storage<Step::kSpecialised>(args.types, [&]<typename T>() {
+      const auto with = [&]<bool Plain>() {
+        if constexpr (Step::kMayCenter) {
+          if (args.centered) return f(RowVariant<T, Step, true, Plain>{});
+        }
+        f(RowVariant<T, Step, false, Plain>{});
+      };
+      if constexpr (Step::kSpecialised && !kIsMixed<T>) {
+        if (plain_columns) return with.template operator()<true>();
+      }
+      with.template operator()<false>();
+    });
+  });
+}
+
+// Rows go a tile at a time, which stays in the L1 cache, and whose statistics share a vector.
+template <typename Acc>
+int64_t tile_rows(int64_t width, int64_t fewest) {
+  constexpr int64_t kTileElements = 4096;
+  return std::clamp(kTileElements / width / fewest * fewest, fewest, kLanes<Acc>);
+}
+
+// Where one row lies in each operand. The compiler drops what a pass does not use.
+template <typename Variant>
+struct Row {
+  using T = typename Variant::Storage;
+  using Column = std::conditional_t<Variant::kPlainColumns, Span<T>, typename Span<T>::Parameter>;
+
+  Span<T> reads[kReads], writes[kGradients];
+  Column columns[kOperands];
+  RowKey<uint32_t> key;
+
+  Row() = default;
+  Row(const RowArguments& args, int64_t row) {
+    const auto open = [&]<typename Operand>(Operand) {
+      const Rows& operand = args.reads[Operand::slot];
+      if constexpr (Operand::extent == Extent::Column) {
+        columns[Operand::slot] = Column(operand);
+      } else if constexpr (Operand::extent != Extent::Key) {
+        reads[Operand::slot] = row_of<T>(operand, row);
+      } else if (operand.data) {
+        key = row_key(*static_cast<const uint64_t*>(operand.data), row);
+      }
+    };
+    Variant::Step::Operands::for_each(open);
+    List<GradOutput, GradSummed>::for_each(open);
+#pragma GCC unroll 8
+    for (int slot = 0; slot < kGradients; ++slot) {
+      writes[slot] = Span<T>(args.writes[slot], row * args.width);
+    }
+  }
+
+  // Asks for column i of each Element operand, `rows` rows further on.
+  void prefetch(const RowArguments& args, int64_t rows, int64_t i) const {
+    Variant::Step::Operands::for_each([&]<typename Operand>(Operand) {
+      const Rows& operand = args.reads[Operand::slot];
+      if (Operand::extent != Extent::Element || !(Operand::required || operand.data)) return;
+      reads[Operand::slot].prefetch(i + rows * operand.strides[0]);
+    });
+  }
+};
+
+// One vector of a row. Without `Sums`, which gather the gradients that rows share, it reports none.
+template <typename Variant, typename Lanes, typename Sums = std::nullptr_t>
+struct RowAt {
+  using Acc = typename Variant::Acc;
+  using Math = VectorMath<Acc>;
+  using V = Vec<Acc>;
+  static constexpr bool kCentered = Variant::kCentered;
+  static constexpr bool kMixed = kIsMixed<typename Variant::Storage>;
+
+  const RowArguments& args;
+  const Row<Variant>& row;
+  int64_t i;
+  Lanes lanes;
+  Sums sums{};
+
+  template <typename Operand>
+  bool has(Operand /*operand*/) const {
+    return Operand::required || args.reads[Operand::slot].data;
+  }
+
+  template <typename Operand>
+  V read(Operand operand) const {
+    if constexpr (Operand::extent != Extent::Column) {
+      return has(operand) ? row.reads[Operand::slot].load(i, lanes) : Math::splat(Operand::absent);
+    } else if constexpr (Variant::kPlainColumns) {
+      return row.columns[Operand::slot].load(i, lanes);
+    } else {
+      if (!has(operand)) return Math::splat(Operand::absent);
+      return Operand::template adjust<Math>(row.columns[Operand::slot].load(i, lanes), args);
+    }
+  }
+
+  template <typename Operand, typename... Factor>
+  void gradient(Operand /*operand*/, V term, Factor... factor) const {
+    if constexpr (!std::is_null_pointer_v<Sums>) {
+      if (args.sums_gradient(Operand::extent)) {
+        V& sum = sums[Operand::slot];
+        if constexpr (sizeof...(factor) == 0) {
+          sum += term;
+        } else {
+          sum = fma(term, factor..., sum);
+        }
+      } else if ((Variant::kPlainColumns && Operand::required) || args.writes[Operand::slot].data) {
+        row.writes[Operand::slot].store(i, (term * ... * factor), lanes);
+      }
+    }
+  }
+
+  V round_to_half(V x) const { return Span<typename Variant::Storage>::round_to_half(x); }
+
+  V uniform() const {
+    using Columns = Vec<uint32_t, kLanes<Acc> * 4>;
+    using Integers = Vec<int32_t, kLanes<Acc> * 4>;
+    static constexpr uint32_t kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Columns bits = row.key.draw(load_lanes<Columns>(kIndex, Full{}) + uint32_t(i));
+    return __builtin_convertvector(bit_cast<Integers>(bits), V) * Acc(kUniformUnit);
+  }
+};
+
+template <typename Variant, typename Lanes, typename Sums = std::nullptr_t>
+RowAt<Variant, Lanes, Sums> at(const RowArguments& args, const Row<Variant>& row, int64_t i,
+                               Lanes lanes, Sums sums = {}) {
+  return {args, row, i, lanes, sums};
+}
+
+}  // namespace warpnorm::cpu::WARPNORM_ISA

@@ -1,0 +1,135 @@
+// The gradients of norms over rows. One pass finds a row's two means, and a second, from cache,
+// writes. A task is a block of one sample's rows, with its own sums for the gradients they share.
+#include "cpu/kernels/column_sums.h"
+#include "cpu/kernels/cpu_kernels.h"
+#include "cpu/kernels/row_access.h"
+#include "cpu/kernels/sums.h"
+
+namespace warpnorm::cpu::WARPNORM_ISA {
+namespace {
+
+struct Block {
+  int64_t sample, begin, end;  // Rows are counted within the sample.
+  void* sums[kGradients];      // Null where none is wanted.
+};
+
+template <typename Variant>
+WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
+  using Step = typename Variant::Step;
+  using Acc = typename Variant::Acc;
+  using M = VectorMath<Acc>;
+  using V = Vec<Acc>;
+  constexpr bool kCentered = Variant::kCentered;
+  // Rows that share each load and store of the sums.
+  constexpr int kTogether = Step::kSpecialised ? 2 : 1;
+  const RowArguments args = shared;  // A local copy is known not to alias the output.
+  const int64_t width = args.width, tile = tile_rows<Acc>(2 * width, kTogether);
+  const int64_t ahead = args.run == 1 ? tile * args.samples : tile;
+
+  struct SavedRow : Row<Variant> {
+    Statistics<V> stats;
+  };
+  const auto open = [&](int64_t index) {
+    const int64_t row = args.row_of_sample(block.sample, index);
+    const Acc* saved = static_cast<const Acc*>(args.stats) + row * row_stats_size(kCentered);
+    return SavedRow{
+        {args, row},
+        {splat(saved[0]), kCentered ? splat(saved[1]) : V{}, kCentered ? splat(saved[2]) : V{}}};
+  };
+  // g and xhat.
+  const auto terms_at = [&](const auto& here, const SavedRow& row) {
+    const V xhat = normalise<M, kCentered>(Step::source(here), row.stats);
+    return Terms<V>{Step::finish_backward(here, xhat, here.read(GradOutput{})), xhat};
+  };
+
+  const auto measure = [&](int64_t index) {
+    const SavedRow row = open(index);
+    const auto means = sum_runs(0, width, 1, 0, args.share.as<Acc>(), [&](int64_t i, auto lanes) {
+      row.writes[kInput].prefetch(i);
+      return terms_at(at<Variant>(args, row, i, lanes), row);
+    });
+    return Totals<V>{kCentered ? means.terms : V{},
+                     unless_floored<Acc>(means.products, row.stats.rstd, args)};
+  };
+
+  const auto write = [&]<int Count>(int64_t first, const Totals<V>& tile_means, int64_t lane) {
+    SavedRow rows[Count];
+    Totals<V> means[Count];
+#pragma GCC unroll 8
+    for (int r = 0; r < Count; ++r) {
+      rows[r] = open(first + r);
+      means[r] = {splat(tile_means.terms[lane + r]), splat(tile_means.products[lane + r])};
+    }
+    sweep<Acc>(width, [&](int64_t i, auto lanes) {
+      V sums[kGradients] = {};
+      Terms<V> terms[Count];
+#pragma GCC unroll 8
+      for (int r = 0; r < Count; ++r) {
+        rows[r].prefetch(args, ahead, i);
+        rows[r].reads[kGradOutput].prefetch(i + ahead * args.reads[kGradOutput].strides[0]);
+        terms[r] = terms_at(at<Variant>(args, rows[r], i, lanes, &sums[0]), rows[r]);
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < Count; ++r) {
+        const V grad = project<M, kCentered>(terms[r].term, terms[r].factor, means[r]);
+        Step::source_backward(at<Variant>(args, rows[r], i, lanes, &sums[0]),
+                              grad * rows[r].stats.rstd);
+      }
+      Step::Operands::for_each([&]<typename Operand>(Operand) {
+        if constexpr (Operand::extent == Extent::Column || Operand::extent == Extent::Sample) {
+          const Span<Acc> partial(static_cast<Acc*>(block.sums[Operand::slot]));
+          accumulate(partial, i, sums[Operand::slot], lanes);
+        }
+      });
+    });
+  };
+
+  for (int64_t first = block.begin; first < block.end; first += tile) {
+    const int64_t rows = std::min(tile, block.end - first);
+    const auto means = total_each<Acc>(rows, [&](int64_t r) { return measure(first + r); });
+    int64_t r = 0;
+    for (; kTogether > 1 && r + kTogether <= rows; r += kTogether) {
+      write.template operator()<kTogether>(first + r, means, r);
+    }
+    for (; r < rows; ++r) write.template operator()<1>(first + r, means, r);
+  }
+}
+
+using Kernel = void (*)(const RowArguments&, Block);
+
+template <typename T>
+void run_blocks(Kernel kernel, const RowArguments& args, Runtime& runtime) {
+  const auto blocks = RowBlocks::for_sums(args.rows / args.samples, args.width);
+  const int64_t tasks = args.samples * blocks.count;
+  ColumnSums<T> sums[kGradients];
+  for (int slot = 0; slot < kGradients; ++slot) {
+    const Array& gradient = args.writes[slot];
+    if (!args.sums_gradient(gradient.extent)) continue;
+    const int64_t totals = gradient.extent == Extent::Sample ? args.samples : 1;
+    sums[slot] = ColumnSums<T>(gradient, tasks, args.width, runtime, totals);
+  }
+  parallel_for(runtime, tasks, blocks.size * args.width, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t index = task % blocks.count;
+      Block block{task / blocks.count, blocks.begin(index), blocks.end(index), {}};
+      for (int slot = 0; slot < kGradients; ++slot) {
+        block.sums[slot] = sums[slot].start(task, 0, args.width);
+      }
+      kernel(args, block);
+    }
+  });
+  for (const auto& each : sums) each.finish(runtime);
+}
+
+}  // namespace
+
+void row_backward(const RowArguments& args, Runtime& runtime) {
+  const bool plain_columns = has_plain_columns(args) && args.writes[kInput].data;
+  visit_variant(args, plain_columns, [&]<typename Variant>(Variant) {
+    if constexpr (!Variant::Step::kQuantises) {
+      run_blocks<typename Variant::Storage>(backward<Variant>, args, runtime);
+    }
+  });
+}
+
+}  // namespace warpnorm::cpu::WARPNORM_ISA

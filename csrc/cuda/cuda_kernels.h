@@ -1,0 +1,23 @@
+// The entry points that make up cuda::kernels.
+#pragma once
+
+#include "core/backend.h"
+
+namespace warpnorm::cuda {
+
+void row_forward(const RowArguments& args, Runtime& runtime);
+void row_backward(const RowArguments& args, Runtime& runtime);
+void channels_first_forward(const ChannelsFirstArguments& args, Runtime& runtime);
+void channels_first_backward(const ChannelsFirstArguments& args, Runtime& runtime);
+void channel_forward(const ChannelArguments& args, Runtime& runtime);
+void channel_backward(const ChannelArguments& args, Runtime& runtime);
+void pointwise_forward(const PointwiseArguments& args, Runtime& runtime);
+void pointwise_backward(const PointwiseArguments& args, Runtime& runtime);
+void running_update(const RunningUpdate& args, Runtime& runtime);
+
+template <typename T>
+T* scratch(Runtime& runtime, int64_t count) {
+  return count == 0 ? nullptr : static_cast<T*>(runtime.scratch(count * sizeof(T)));
+}
+
+}  // namespace warpnorm::cuda

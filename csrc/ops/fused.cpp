@@ -1,0 +1,76 @@
+#include "ops/fused.h"
+
+#include "ops/allocation.h"
+#include "ops/checks.h"
+#include "ops/dispatch.h"
+#include "ops/geometry.h"
+
+namespace warpnorm::ops {
+
+Results run(const Call& call) {
+  if (needs_plain(call)) return geometry_of(call).plain(call, check_forward(call), false);
+  // The dispatcher would refuse or copy these before the private op could check them.
+  const auto unusual = [](const Tensor& tensor) { return !is_dense(tensor) || tensor.is_neg(); };
+  if (std::ranges::any_of(call.operands, unusual)) check_forward(call);
+  if (records_gradient(call.operands)) return dispatch_forward(call, false);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return dispatch_forward(call, false);
+}
+
+Results forward(const Call& call, bool keep_stats) {
+  const Types types = check_forward(call);
+  const Geometry& geometry = geometry_of(call);
+  const Declaration& step = call.declaration();
+  const Tensor& input = call.input();
+  Gradients writes{geometry.allocate_output(call)};
+  if (call.sums()) writes[kSummed] = geometry.allocate_element(call, call.summed_dtype());
+  Tensor stats;
+  // A channel norm's kernels pass their statistics on through memory.
+  if (step.family != Family::Pointwise &&
+      (keep_stats || step.quantises || step.family == Family::Channels)) {
+    stats = allocate(input, geometry.stats_shape(call), accumulator_type(input.scalar_type()));
+  }
+  if (!input.is_meta() && input.numel() != 0) {
+    geometry.launch(call, {false, types, writes, stats});
+  } else if (!input.is_meta() && stats.defined()) {
+    stats.fill_(step.quantises ? 1 : 0);
+  }
+  return {std::move(writes[kOutput]), std::move(writes[kSummed]), std::move(stats)};
+}
+
+Gradients backward(const Call& call, const Tensor& stats, Wanted wanted) {
+  const Types types = check_backward(call, stats);
+  const Geometry& geometry = geometry_of(call);
+  const Declaration& step = call.declaration();
+  const Tensor& input = call.input();
+  Gradients gradients;
+  for (int slot = kGradients - 1; slot >= kInput; --slot) {
+    const Tensor& operand = call.operands[slot];
+    const Declaration::Slot& declared = step.operands[slot];
+    const bool element = declared.extent == Extent::Element;
+    // What was added to the input has not been kept. It had the type of the sum.
+    const bool added = step.sums && slot == Residual::slot;
+    if (!declared.differentiable || !(operand.defined() || added)) continue;
+    if (!wanted[slot] && !(element && step.family == Family::Pointwise)) continue;
+    if (!element) {
+      gradients[slot] = allocate(input, operand.sym_sizes(), operand.scalar_type());
+      continue;
+    }
+    wanted[kInput] =
+        true;  // Kernels take its gradient for the sign that any of its size is wanted.
+    const ScalarType dtype = slot == kInput ? call.dtype : (added ? input : operand).scalar_type();
+    if (added && step.shares_gradient && dtype == call.dtype) continue;
+    gradients[slot] = geometry.allocate_element(call, dtype);
+  }
+  if (input.is_meta()) return gradients;
+  if (input.numel() != 0) {
+    geometry.launch(call, {true, types, gradients, stats});
+    return gradients;
+  }
+  for (const Tensor& sum : gradients) {
+    if (sum.defined()) sum.zero_();
+  }
+  return gradients;
+}
+
+}  // namespace warpnorm::ops

@@ -1,0 +1,70 @@
+// Adaptive LayerNorm and RMSNorm.
+#include "ops/dispatch.h"
+#include "ops/fused.h"
+#include "ops/public/row_norms.h"
+
+namespace warpnorm::ops {
+namespace {
+
+// Kernels take a scale and a shift of one shape, whose samples span adjacent dimensions. The usual
+// ones are so already. Others are expanded, which copies nothing.
+void align_samples(const Tensor& input, Tensor& scale, Tensor& shift) {
+  const auto varies = [](const Tensor& tensor, int64_t d) {
+    return tensor.defined() && -d <= tensor.dim() && tensor.sym_size(d) != 1;
+  };
+  c10::SymDimVector shape(input.sym_sizes());
+  const auto keep_outside = [&](int64_t d, int64_t end, int64_t step) {
+    for (; d != end && !varies(scale, d) && !varies(shift, d); d += step)
+      shape[input.dim() + d] = 1;
+  };
+  keep_outside(-input.dim(), -1, 1);
+  keep_outside(-2, -input.dim() - 1, -1);
+  for (Tensor* each : {&scale, &shift}) {
+    if (each->defined() && each->sym_sizes() != shape) *each = each->expand_symint(shape);
+  }
+}
+
+Tensor modulate(bool centered, const Tensor& input, const Tensor& scale, const Tensor& shift,
+                const Tensor& weight, const Tensor& bias, double eps,
+                std::optional<ScalarType> out_dtype) {
+  OperandCheck check("input", input);
+  TORCH_CHECK(input.dim() > 0, "warpnorm: input must have at least one dimension");
+  const c10::SymIntArrayRef width = input.sym_sizes().slice(input.dim() - 1);
+  check.operand("scale", Extent::Sample, scale, width)
+      .operand("shift", Extent::Sample, shift, width);
+  Call call{.step = kStep<ModulatedNorm>,
+            .operands = {input, weight, bias, scale, shift},
+            .form = centering(centered),
+            .eps = eps,
+            .dtype = norm_dtype(centered, input, out_dtype)};
+  align_samples(input, call.operands[Scale::slot], call.operands[Shift::slot]);
+  return run(call).output;
+}
+
+Tensor modulated_layer_norm(const Tensor& input, const Tensor& scale, const OptionalTensor& shift,
+                            const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                            std::optional<ScalarType> out_dtype) {
+  return modulate(true, input, scale, value(shift), value(weight), value(bias), eps, out_dtype);
+}
+
+Tensor modulated_rms_norm(const Tensor& input, const Tensor& scale, const OptionalTensor& shift,
+                          const OptionalTensor& weight, std::optional<double> eps,
+                          std::optional<ScalarType> out_dtype) {
+  return modulate(false, input, scale, value(shift), rms_weight(input, weight), {},
+                  rms_eps(input, eps), out_dtype);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
+  define_public<modulated_layer_norm>(
+      library,
+      "modulated_layer_norm(Tensor input, Tensor scale, Tensor? shift=None, Tensor? weight=None, "
+      "Tensor? bias=None, float eps=1e-05, *, ScalarType? out_dtype=None) -> Tensor");
+  define_public<modulated_rms_norm>(
+      library,
+      "modulated_rms_norm(Tensor input, Tensor scale, Tensor? shift=None, Tensor? weight=None, "
+      "float? eps=None, *, ScalarType? out_dtype=None) -> Tensor");
+}
+
+}  // namespace warpnorm::ops

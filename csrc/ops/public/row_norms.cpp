@@ -1,0 +1,195 @@
+// LayerNorm and RMSNorm, with and without a residual.
+#include "ops/public/row_norms.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/randint.h>
+
+#include <numeric>
+
+#include "ops/dispatch.h"
+#include "ops/fused.h"
+#include "ops/nested.h"
+
+namespace warpnorm::ops {
+
+int64_t row_dims(const Tensor& input, c10::SymIntArrayRef normalized_shape) {
+  const auto dims = static_cast<int64_t>(normalized_shape.size());
+  TORCH_CHECK(dims >= 1 && dims <= input.dim() &&
+                  input.sym_sizes().slice(input.dim() - dims) == normalized_shape,
+              "warpnorm: normalized_shape ", normalized_shape,
+              " must match one or more last dimensions of input of shape ", input.sym_sizes());
+  return dims;
+}
+
+double rms_eps(const Tensor& input, std::optional<double> eps) {
+  const bool wide = c10::toRealValueType(input.scalar_type()) == at::kDouble;
+  return eps.value_or(wide ? std::numeric_limits<double>::epsilon()
+                           : std::numeric_limits<float>::epsilon());
+}
+
+Tensor rms_weight(const Tensor& input, const OptionalTensor& weight) {
+  if (!value(weight).defined()) return {};
+  const ScalarType own = value(weight).scalar_type(), wide = accumulator_type(input.scalar_type());
+  const bool readable =
+      own == input.scalar_type() || own == wide ||
+      (input.scalar_type() == at::kFloat && (own == at::kBFloat16 || own == at::kHalf));
+  if (readable || c10::isComplexType(own)) return value(weight);
+  check_dense("weight", value(weight));
+  check_storage("weight", value(weight));
+  return value(weight).to(wide);
+}
+
+ScalarType norm_dtype(bool centered, const Tensor& input, std::optional<ScalarType> out_dtype) {
+  if (out_dtype) return *out_dtype;
+  return autocast_dtype(centered ? "aten::layer_norm" : "aten::rms_norm", input);
+}
+
+namespace {
+
+// Results are contiguous, as torch's are, but channels-last input keeps its format.
+Pair run_keeping_format(Call& call) {
+  const at::MemoryFormat format = memory_format(call.input());
+  if (format == at::MemoryFormat::Contiguous || transforms_active()) {
+    Results results = run(call);
+    return {std::move(results.output), std::move(results.summed)};
+  }
+  const int64_t dims = call.size.expect_int();
+  if (dims != call.input().dim() - 1 || call.operands[kKey].defined()) {
+    const auto [output, summed, stats] = run(call);
+    return {output.contiguous(format), summed.defined() ? summed.contiguous(format) : summed};
+  }
+  // A whole sample is a row in either order, so it can be read in place. Only dropout could tell.
+  check_forward(call);
+  const auto moved = [&](const Tensor& t, int64_t from, int64_t to) {
+    return t.defined() ? t.movedim(from, to) : t;
+  };
+  for (Tensor& operand : call.operands) operand = moved(operand, -dims, -1);
+  const auto [output, summed, stats] = run(call);
+  return {moved(output, -1, 1), moved(summed, -1, 1)};
+}
+
+// The key is drawn last, so that a refused call leaves the generator alone.
+void add_dropout(Call& call, double rate) {
+  TORCH_CHECK_VALUE(rate >= 0 && rate <= 1, "warpnorm: dropout must be from 0 to 1, but is ", rate);
+  call.step = kStep<DropoutNorm>;
+  if (rate == 0) return;
+  check_forward(call);
+  call.options[kDropRate] = rate;
+  call.options[kKeepScale] = rate < 1 ? 1 / (1 - rate) : 0;
+  call.operands[kKey] = at::randint(std::numeric_limits<int64_t>::max(), {1},
+                                    at::device(call.input().device()).dtype(at::kLong));
+}
+
+struct Settings {
+  bool centered;
+  double eps, weight_offset;
+  bool round_before_scale;
+  std::optional<ScalarType> out_dtype;
+  std::optional<double> dropout;  // Present if the call returns a sum.
+};
+
+Pair any_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
+              const Tensor& weight, const Tensor& bias, const Settings& settings) {
+  check_dense("weight", weight);
+  check_dense("bias", bias);
+  if (input.is_nested()) {
+    const bool jagged = input.layout() == at::kJagged;
+    const int64_t dims = jagged ? row_dims(input, shape) : std::ssize(shape);
+    return map_nested(input, "residual", residual, dims, [&](const Tensor& x, const Tensor& r) {
+      // A jagged shape can hold the ragged size, which each component has its own value for.
+      return any_norm(x, r, jagged ? x.sym_sizes().slice(x.dim() - dims) : shape, weight, bias,
+                      settings);
+    });
+  }
+  check_dense("input", input);
+  check_dense("residual", residual);
+  // torch's rms_norm, unlike its layer_norm, has an exception type of its own for this.
+  TORCH_CHECK_VALUE(settings.centered || std::ssize(shape) <= input.dim(),
+                    "warpnorm: normalized_shape ", shape,
+                    " has more dimensions than input of shape ", input.sym_sizes());
+  Call call{.step = kStep<RowNorm>,
+            .operands = {input, weight, bias, residual},
+            .form = centering(settings.centered),
+            .size = row_dims(input, shape),
+            .eps = settings.eps,
+            .options = affine_options(weight, settings.weight_offset, settings.round_before_scale),
+            .dtype = norm_dtype(settings.centered, input, settings.out_dtype)};
+  if (settings.dropout && (*settings.dropout != 0 || !residual.defined())) {
+    add_dropout(call, *settings.dropout);
+  }
+  return run_keeping_format(call);
+}
+
+// As in torch, the squares are not conjugated.
+Tensor complex_rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const Tensor& weight,
+                        double eps, double weight_offset) {
+  check_storage("input", input);
+  at::DimVector dims(row_dims(input, shape));
+  std::iota(dims.begin(), dims.end(), -std::ssize(dims));
+  Tensor y = input / (input.square().mean(dims, /*keepdim=*/true) + eps).sqrt();
+  if (!weight.defined()) return y;
+  check_storage("weight", weight);
+  TORCH_CHECK(weight.sym_sizes() == shape, "warpnorm: expected weight of shape ", shape,
+              ", but got ", weight.sym_sizes());
+  return (y * (weight + weight_offset)).to(input.scalar_type());
+}
+
+Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTensor& weight,
+                  const OptionalTensor& bias, double eps, double weight_offset,
+                  std::optional<ScalarType> out_dtype) {
+  return std::get<0>(any_norm(input, {}, shape, value(weight), value(bias),
+                              {true, eps, weight_offset, false, out_dtype, {}}));
+}
+
+Pair add_layer_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
+                    const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                    double weight_offset, std::optional<ScalarType> out_dtype, double dropout) {
+  return any_norm(input, residual, shape, value(weight), value(bias),
+                  {true, eps, weight_offset, false, out_dtype, dropout});
+}
+
+Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTensor& weight,
+                std::optional<double> eps, double weight_offset, bool round_before_scale,
+                std::optional<ScalarType> out_dtype) {
+  if (input.is_complex() && !out_dtype) {
+    return complex_rms_norm(input, shape, value(weight), rms_eps(input, eps), weight_offset);
+  }
+  return std::get<0>(
+      any_norm(input, {}, shape, rms_weight(input, weight), {},
+               {false, rms_eps(input, eps), weight_offset, round_before_scale, out_dtype, {}}));
+}
+
+Pair add_rms_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
+                  const OptionalTensor& weight, std::optional<double> eps, double weight_offset,
+                  bool round_before_scale, std::optional<ScalarType> out_dtype, double dropout) {
+  return any_norm(
+      input, residual, shape, rms_weight(input, weight), {},
+      {false, rms_eps(input, eps), weight_offset, round_before_scale, out_dtype, dropout});
+}
+
+}  // namespace
+
+// `residual` may be None, which arrives as an undefined tensor.
+TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
+  define_public<layer_norm>(
+      library,
+      "layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, "
+      "float eps=1e-05, *, float weight_offset=0.0, ScalarType? out_dtype=None) -> Tensor");
+  define_public<add_layer_norm>(
+      library,
+      "add_layer_norm(Tensor input, Tensor residual, SymInt[] normalized_shape, "
+      "Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, float weight_offset=0.0, "
+      "ScalarType? out_dtype=None, float dropout=0.0) -> (Tensor, Tensor)");
+  define_public<rms_norm>(
+      library,
+      "rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None, *, "
+      "float weight_offset=0.0, bool round_before_scale=False, ScalarType? out_dtype=None) "
+      "-> Tensor");
+  define_public<add_rms_norm>(
+      library,
+      "add_rms_norm(Tensor input, Tensor residual, SymInt[] normalized_shape, Tensor? weight=None, "
+      "float? eps=None, *, float weight_offset=0.0, bool round_before_scale=False, "
+      "ScalarType? out_dtype=None, float dropout=0.0) -> (Tensor, Tensor)");
+}
+
+}  // namespace warpnorm::ops

@@ -1,0 +1,19 @@
+// What the public norms over the last dimensions share.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace warpnorm::ops {
+
+// How many of the last dimensions `normalized_shape` names.
+int64_t row_dims(const Tensor& input, c10::SymIntArrayRef normalized_shape);
+
+double rms_eps(const Tensor& input, std::optional<double> eps);
+
+// torch's rms_norm, unlike its other norms, takes a weight of any real type.
+Tensor rms_weight(const Tensor& input, const OptionalTensor& weight);
+
+// What was asked for, or else what torch's own norm would return.
+ScalarType norm_dtype(bool centered, const Tensor& input, std::optional<ScalarType> out_dtype = {});
+
+}  // namespace warpnorm::ops

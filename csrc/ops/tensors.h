@@ -1,0 +1,48 @@
+// The op layer's words for tensors.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "core/operands.h"
+
+namespace warpnorm::ops {
+
+using at::ScalarType;
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Pair = std::tuple<Tensor, Tensor>;
+
+// Within this layer, an absent tensor is an undefined one.
+inline const Tensor& value(const OptionalTensor& tensor) {
+  static const Tensor absent;
+  return tensor ? *tensor : absent;
+}
+
+inline OptionalTensor optional(Tensor tensor) {
+  return tensor.defined() ? OptionalTensor(std::move(tensor)) : std::nullopt;
+}
+
+inline ScalarType accumulator_type(ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+inline DType dtype_of(ScalarType dtype) {
+  // In the order of DType.
+  constexpr std::array kTypes = {at::kFloat,         at::kBFloat16, at::kHalf, at::kDouble,
+                                 at::kFloat8_e4m3fn, at::kChar,     at::kLong};
+  return static_cast<DType>(std::ranges::find(kTypes, dtype) - kTypes.begin());
+}
+
+inline bool is_dense(const Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested();
+}
+
+inline at::MemoryFormat memory_format(const Tensor& tensor) {
+  return tensor.suggest_memory_format(/*channels_last_strides_exact_match=*/true);
+}
+
+}  // namespace warpnorm::ops

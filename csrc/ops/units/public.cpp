@@ -1,0 +1,20 @@
+// See private.cpp.
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "ops/allocation.cpp"
+#include "ops/checks.cpp"
+#include "ops/cpp_api.cpp"
+#include "ops/families/channels.cpp"
+#include "ops/families/channels_first.cpp"
+#include "ops/families/pointwise.cpp"
+#include "ops/families/rows.cpp"
+#include "ops/layouts.cpp"
+#include "ops/nested.cpp"
+#include "ops/plain.cpp"
+#include "ops/public/activations.cpp"
+#include "ops/public/channel_norms.cpp"
+#include "ops/public/channels_first_norms.cpp"
+#include "ops/public/gated_norm.cpp"
+#include "ops/public/modulated_norms.cpp"
+#include "ops/public/quantised_norm.cpp"
+#include "ops/public/row_norms.cpp"
+// NOLINTEND(bugprone-suspicious-include)
