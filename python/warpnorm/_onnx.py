@@ -18,6 +18,7 @@ from warpnorm._torch_internals import override_when
 _HALVES = (torch.bfloat16, torch.float16)
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 
 
 def exporting() -> bool:
@@ -39,6 +40,27 @@ def _wide(x: Any) -> Any:
 
 def _scale(weight: Tensor | None, offset: float) -> Tensor | None:
     return _wide(weight) + offset if weight is not None and offset else _wide(weight)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    x = x if weight is None else x * _wide(weight)
+    return x if bias is None else x + _wide(bias)
+
+
+def _last_dims(shape: Sequence[int]) -> list[int]:
+    return list(range(-len(shape), 0))
+
+
+def _over_rms(x: Tensor, dims: list[int], eps: float | None) -> Tensor:
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    return x / (x.pow(2).mean(dims, keepdim=True) + eps).sqrt()
+
+
+def _rounded(x: Tensor, out_dtype: torch.dtype | None, *operands: Tensor | None) -> Tensor:
+    """To the call's half type, if it has one."""
+    in_play = [out_dtype, *(each.dtype for each in operands if each is not None)]
+    halves = [dtype for dtype in _HALVES if dtype in in_play]
+    return x.to(halves[0]).float() if halves else x
 
 
 def layer_norm(
@@ -64,28 +86,115 @@ def rms_norm(
     round_before_scale: bool,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    x, out_dtype = _wide(input).contiguous(), out_dtype or input.dtype
-    eps = torch.finfo(x.dtype).eps if eps is None else eps
-    dims = list(range(-len(normalized_shape), 0))
-    output = x / (x.pow(2).mean(dims, keepdim=True) + eps).sqrt()
-    in_play = (input.dtype, out_dtype, None if weight is None else weight.dtype)
-    halves = [dtype for dtype in _HALVES if dtype in in_play]
-    if round_before_scale and halves:
-        output = output.to(halves[0]).float()
-    scale = _scale(weight, weight_offset)
-    return _cast(output if scale is None else output * scale, out_dtype)
+    output = _over_rms(_wide(input).contiguous(), _last_dims(normalized_shape), eps)
+    if round_before_scale:
+        output = _rounded(output, out_dtype, input, weight)
+    return _cast(_affine(output, _scale(weight, weight_offset)), out_dtype or input.dtype)
+
+
+def _sum(input: Tensor, residual: Tensor | None, dropout: float = 0.0) -> Tensor:
+    x = _wide(input)
+    if dropout:  # ONNX's Dropout takes no ratio of 1.
+        x = torch.zeros_like(x) if dropout == 1 else F.dropout(x, dropout)
+    if residual is None:
+        return _cast(x, input.dtype).clone()
+    return _cast(x + _wide(residual), residual.dtype)
 
 
 def _after_add(
-    norm: Callable[..., Tensor], input: Tensor, residual: Tensor, *rest: Any
+    norm: Callable[..., Tensor], input: Tensor, residual: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    *options, out_dtype = rest
-    summed = _cast(_wide(input) + _wide(residual), residual.dtype)
+    *options, out_dtype, dropout = rest
+    summed = _sum(input, residual, dropout)
     return norm(summed, *options, out_dtype or input.dtype), summed
 
 
 add_layer_norm = partial(_after_add, layer_norm)
 add_rms_norm = partial(_after_add, rms_norm)
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    eps: float | None,
+    kind: str,
+    gate_first: bool,
+    groups: int,
+    round_before_scale: bool,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    x, factor = _wide(input).contiguous(), STOCK_ACTIVATIONS[kind](_wide(gate))
+    x = x * factor if gate_first else x
+    grouped = x if groups == 1 else x.reshape(*x.shape[:-1], groups, normalized_shape[0] // groups)
+    output = _over_rms(grouped, _last_dims(normalized_shape), eps)
+    output = output if groups == 1 else output.reshape(x.shape)
+    if round_before_scale:
+        output = _rounded(output, out_dtype, input, gate, weight)
+    output = _affine(output, weight)
+    return _cast(output if gate_first else output * factor, out_dtype or input.dtype)
+
+
+def modulated_layer_norm(
+    input: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    normed = layer_norm(_wide(input), input.shape[-1:], weight, bias, eps, 0, None)
+    return _cast(_affine(normed, _scale(scale, 1), shift), out_dtype or input.dtype)
+
+
+def modulated_rms_norm(
+    input: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    weight: Tensor | None,
+    eps: float | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    normed = _affine(_over_rms(_wide(input).contiguous(), [-1], eps), weight)
+    return _cast(_affine(normed, _scale(scale, 1), shift), out_dtype or input.dtype)
+
+
+def quantized_rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    eps: float | None,
+    residual: Tensor | None,
+    weight_offset: float,
+    dtype: torch.dtype | None,
+) -> list[Tensor]:
+    dtype = (
+        dtype if isinstance(dtype, torch.dtype) else torch.float8_e4m3fn
+    )  # The schema's default.
+    x = input if residual is None else _sum(input, residual)
+    normed = rms_norm(x, normalized_shape, weight, eps, weight_offset, False, torch.float32)
+    rows = normed.flatten(-len(normalized_shape))
+    scale = rows.abs().amax(-1, keepdim=True) / _LARGEST[dtype]
+    # A runtime's maximum may pass over NaN, and its sum cannot.
+    scale = scale.clamp(min=torch.finfo(torch.float32).tiny) + (rows * 0).sum(-1, keepdim=True)
+    steps = (rows / scale).reshape(x.shape)
+    q = (steps.round() if dtype == torch.int8 else steps).to(dtype)
+    return [q, scale] if residual is None else [q, scale, x]
+
+
+def channels_first_layer_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    output = layer_norm(input.transpose(1, -1), input.shape[1:2], weight, bias, eps, 0, None)
+    return output.transpose(1, -1).contiguous()
+
+
+def channels_first_rms_norm(input: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    if weight is not None:
+        weight = weight.reshape(-1, *[1] * (input.dim() - 2))
+    return _cast(_affine(_over_rms(_wide(input), [1], eps), weight), input.dtype)
 
 
 def group_norm(
@@ -110,6 +219,7 @@ def batch_norm(
     momentum: float,
     eps: float,
     activation: str | None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     x, mean, variance, weight, bias = map(_wide, (input, running_mean, running_var, weight, bias))
     if training:
@@ -118,7 +228,7 @@ def batch_norm(
         output = pooled.squeeze(0).transpose(0, 1).contiguous()
     else:
         output = F.batch_norm(x, mean, variance, weight, bias, False, momentum, eps)
-    return _cast(STOCK_ACTIVATIONS[activation](output), input.dtype)
+    return _cast(STOCK_ACTIVATIONS[activation](_affine(output, None, residual)), input.dtype)
 
 
 def instance_norm(
@@ -151,10 +261,20 @@ def activation(input: Tensor, kind: str, bias: Tensor | None) -> Tensor:
     return _cast(STOCK_ACTIVATIONS[kind](x), input.dtype)
 
 
-def gated_activation(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+def gated_activation(
+    gate: Tensor,
+    up: Tensor | None,
+    kind: str,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
     if up is None:
-        gate, up = gate.chunk(2, -1)
-    output = STOCK_ACTIVATIONS[kind](_wide(gate)) * _wide(up)
+        gate, up = (gate[..., ::2], gate[..., 1::2]) if interleaved else gate.chunk(2, -1)
+    x, factor = _wide(gate), _wide(up)
+    if limit is not None:
+        x, factor = x.clamp(max=limit), factor.clamp(-limit, limit)
+    output = STOCK_ACTIVATIONS[kind](x) * _scale(factor, up_offset)
     return _cast(output, torch.promote_types(gate.dtype, up.dtype))
 
 

@@ -22,12 +22,18 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
+    "channels_first_layer_norm",
+    "channels_first_rms_norm",
     "gated_activation",
+    "gated_rms_norm",
     "geglu",
     "gelu",
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "modulated_layer_norm",
+    "modulated_rms_norm",
+    "quantized_rms_norm",
     "relu",
     "rms_norm",
     "silu",
@@ -110,7 +116,7 @@ def rms_norm(
 
 def add_layer_norm(
     input: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -118,22 +124,24 @@ def add_layer_norm(
     *,
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
+    dropout: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Returns ``(layer_norm(summed), summed)``, where ``summed = input + residual``.
+    """Returns ``(layer_norm(summed), summed)``, where ``summed = dropout(input) + residual``.
 
-    ``summed`` has the residual's dtype, and the norm sees it as stored.
+    ``summed`` has the residual's dtype, or without one the input's, and the norm sees it as stored.
+    ``dropout`` is the chance that an element is zeroed; pass 0 in evaluation.
 
     >>> warpnorm.add_layer_norm(torch.tensor([1.0, 5.0]), torch.ones(2), [2], eps=0)
     (tensor([-1.,  1.]), tensor([2., 6.]))
     """
     return _ops(input, residual, weight, bias).add_layer_norm(
-        input, residual, normalized_shape, weight, bias, eps, weight_offset, out_dtype
+        input, residual, normalized_shape, weight, bias, eps, weight_offset, out_dtype, dropout
     )
 
 
 def add_rms_norm(
     input: Tensor,
-    residual: Tensor,
+    residual: Tensor | None,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
@@ -141,10 +149,12 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     round_before_scale: bool = False,
     out_dtype: torch.dtype | None = None,
+    dropout: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Returns ``(rms_norm(summed), summed)``, where ``summed = input + residual``.
+    """Returns ``(rms_norm(summed), summed)``, where ``summed = dropout(input) + residual``.
 
     ``summed`` has the residual's dtype, so a float32 stream can run under a bfloat16 model.
+    Otherwise as :func:`add_layer_norm`.
 
     >>> branch = torch.ones(2, 8, dtype=torch.bfloat16)
     >>> normed, stream = warpnorm.add_rms_norm(branch, torch.ones(2, 8), [8])
@@ -152,8 +162,151 @@ def add_rms_norm(
     (torch.bfloat16, torch.float32)
     """
     return _ops(input, residual, weight).add_rms_norm(
-        input, residual, normalized_shape, weight, eps, weight_offset, round_before_scale, out_dtype
+        input,
+        residual,
+        normalized_shape,
+        weight,
+        eps,
+        weight_offset,
+        round_before_scale,
+        out_dtype,
+        dropout,
     )
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    kind: str = "silu",
+    gate_first: bool = False,
+    groups: int = 1,
+    round_before_scale: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``rms_norm(input) * kind(gate)``, or with ``gate_first``, ``rms_norm(input * kind(gate))``
+
+    The first is Qwen3-Next's form and the second Mamba-2's. ``kind`` is ``"silu"`` or
+    ``"sigmoid"``. ``groups`` equal parts of the last dimension are normalised apart, under one
+    weight of full width. Otherwise as :func:`rms_norm`.
+
+    >>> x = torch.tensor([1.0, 7.0, 10.0, 70.0])
+    >>> warpnorm.gated_rms_norm(x, torch.zeros(4), [4], kind="sigmoid", groups=2)
+    tensor([0.1000, 0.7000, 0.1000, 0.7000])
+    """
+    return _ops(input, gate, weight).gated_rms_norm(
+        input,
+        gate,
+        normalized_shape,
+        weight,
+        eps,
+        kind,
+        gate_first,
+        groups,
+        round_before_scale,
+        out_dtype,
+    )
+
+
+def modulated_layer_norm(
+    input: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``layer_norm(input) * (1 + scale) + shift`` over the last dimension: DiT's adaptive norm.
+
+    ``scale`` and ``shift`` each broadcast to the input's shape, as ``[B, 1, C]`` per sample or
+    ``[B, T, C]`` per token does. Slices of one projection are read in place.
+
+    >>> shift, scale = torch.tensor([[[10.0, 20.0, 1.0, 2.0]]]).chunk(2, -1)
+    >>> tokens = torch.tensor([[[1.0, 3.0], [8.0, 4.0]]])
+    >>> warpnorm.modulated_layer_norm(tokens, scale, shift, eps=0).tolist()
+    [[[8.0, 23.0], [12.0, 17.0]]]
+    """
+    return _ops(input, scale, shift, weight, bias).modulated_layer_norm(
+        input, scale, shift, weight, bias, eps, out_dtype
+    )
+
+
+def modulated_rms_norm(
+    input: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``rms_norm(input) * (1 + scale) + shift``. Otherwise as :func:`modulated_layer_norm`.
+
+    >>> warpnorm.modulated_rms_norm(torch.tensor([1.0, 7.0]), torch.tensor([1.0, -0.5]))
+    tensor([0.4000, 0.7000])
+    """
+    return _ops(input, scale, shift, weight).modulated_rms_norm(
+        input, scale, shift, weight, eps, out_dtype
+    )
+
+
+def quantized_rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    residual: Tensor | None = None,
+    weight_offset: float = 0.0,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+) -> tuple[Tensor, ...]:
+    """Returns ``(q, scale)``, where ``q * scale`` is ``rms_norm(input)`` rounded to ``dtype``.
+
+    ``dtype`` is ``torch.float8_e4m3fn`` or ``torch.int8``. ``scale`` has one float32 for each row:
+    the row's largest magnitude over 448 or 127. With a ``residual`` the norm is that of
+    :func:`add_rms_norm`, and ``summed`` comes third. There is no gradient.
+
+    >>> warpnorm.quantized_rms_norm(torch.tensor([1.0, -7.0]), [2], dtype=torch.int8)
+    (tensor([  18, -127], dtype=torch.int8), tensor([0.0110]))
+    """
+    results = _ops(input, weight, residual).quantized_rms_norm(
+        input, normalized_shape, weight, eps, residual, weight_offset, dtype
+    )
+    # By index, since torch.fx cannot iterate over a result.
+    return (results[0], results[1]) if residual is None else (results[0], results[1], results[2])
+
+
+def channels_first_layer_norm(
+    input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """``(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`` over dimension 1 of ``[N, C, ...]``.
+
+    Contiguous and channels-last input are both read in place, and the result keeps the format.
+
+    >>> x = torch.tensor([[[1.0, 30.0], [3.0, 10.0]]])
+    >>> warpnorm.channels_first_layer_norm(x, eps=0).tolist()
+    [[[-1.0, 1.0], [1.0, -1.0]]]
+    """
+    return _ops(input, weight, bias).channels_first_layer_norm(input, weight, bias, eps)
+
+
+def channels_first_rms_norm(
+    input: Tensor, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """``x / sqrt(mean(x²) + eps) * weight`` over dimension 1 of ``[N, C, ...]``.
+
+    ``eps`` is as for :func:`rms_norm`, and layouts as for :func:`channels_first_layer_norm`.
+
+    >>> warpnorm.channels_first_rms_norm(torch.tensor([[[1.0, 70.0], [7.0, 10.0]]]))
+    tensor([[[0.2000, 1.4000],
+             [1.4000, 0.2000]]])
+    """
+    return _ops(input, weight).channels_first_rms_norm(input, weight, eps)
 
 
 def group_norm(
@@ -186,19 +339,30 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """``activation((x - mean) / sqrt(var + eps) * weight + bias)``, per channel.
+    """``activation((x - mean) / sqrt(var + eps) * weight + bias + residual)``, per channel.
 
     Training uses the batch's statistics, and moves the running ones toward them by ``momentum``.
-    Evaluation uses the running ones. ``activation`` is as for :func:`group_norm`.
+    Evaluation uses the running ones. ``activation`` is as for :func:`group_norm`. ``residual`` has
+    the input's shape, like the shortcut at the end of a ResNet block.
 
     >>> mean, var = torch.zeros(1), torch.ones(1)
     >>> y = warpnorm.batch_norm(torch.tensor([[0.0], [2.0]]), mean, var, training=True)
     >>> mean, var
     (tensor([0.1000]), tensor([1.1000]))
     """
-    return _ops(input, running_mean, running_var, weight, bias).batch_norm(
-        input, running_mean, running_var, weight, bias, training, momentum, eps, activation
+    return _ops(input, running_mean, running_var, weight, bias, residual).batch_norm(
+        input,
+        running_mean,
+        running_var,
+        weight,
+        bias,
+        training,
+        momentum,
+        eps,
+        activation,
+        residual,
     )
 
 
@@ -268,7 +432,7 @@ def activation(input: Tensor, kind: str, bias: Tensor | None = None) -> Tensor:
     """``kind(input + bias)``, with the bias along the last dimension.
 
     ``kind`` is ``"relu"``, ``"relu2"`` (squared), ``"gelu"``, ``"gelu_tanh"``, ``"quick_gelu"``
-    (``x * sigmoid(1.702 * x)``) or ``"silu"``.
+    (``x * sigmoid(1.702 * x)``), ``"silu"`` or ``"sigmoid"``.
 
     >>> warpnorm.activation(torch.tensor([-3.0, 2.0]), "relu2", torch.ones(2))
     tensor([0., 9.])
@@ -276,15 +440,28 @@ def activation(input: Tensor, kind: str, bias: Tensor | None = None) -> Tensor:
     return _ops(input, bias).activation(input, kind, bias)
 
 
-def gated_activation(gate: Tensor, up: Tensor | None = None, *, kind: str) -> Tensor:
-    """``kind(gate) * up``, for any kind that :func:`activation` takes.
+def gated_activation(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    kind: str,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
+    """``kind(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)``
 
-    Without ``up``, ``gate`` holds both halves along its last dimension, gate first.
+    ``kind`` is any that :func:`activation` takes, and without a ``limit`` nothing is clamped.
+    Without ``up``, ``gate`` holds both along its last dimension, gate first: as two halves, or with
+    ``interleaved`` in turns.
 
     >>> warpnorm.gated_activation(torch.tensor([-1.0, 2.0, 10.0, 20.0]), kind="relu")
     tensor([ 0., 40.])
+    >>> pairs = torch.tensor([2.0, 3.0, 10.0, -20.0])
+    >>> warpnorm.gated_activation(pairs, kind="relu", limit=7, up_offset=1, interleaved=True)
+    tensor([  8., -42.])
     """
-    return _ops(gate, up).gated_activation(gate, up, kind)
+    return _ops(gate, up).gated_activation(gate, up, kind, limit, up_offset, interleaved)
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:

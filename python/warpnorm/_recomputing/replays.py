@@ -8,7 +8,14 @@ from torch import Tensor
 
 from warpnorm._recomputing.scope import Scope, Small
 
-_GATED = ("gated_activation", "swiglu", "geglu")
+# The positions of an op's full-size operands, where the input is not the only one.
+_FULL_SIZE = {
+    "batch_norm": (0, 9),
+    "gated_activation": (0, 1),
+    "gated_rms_norm": (0, 1),
+    "geglu": (0, 1),
+    "swiglu": (0, 1),
+}
 
 
 class Recording:
@@ -19,7 +26,8 @@ class Recording:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(self._ops, name)
-        if name == "weight_norm":  # Its operands are parameters.
+        # The first one's operands are parameters, and the second has no backward.
+        if name in ("weight_norm", "quantized_rms_norm"):
             return function
         return lambda *args: self._scope.record(function, args, partial(self._replay, name, args))
 
@@ -32,9 +40,12 @@ class Recording:
                 rounds or args[0].itemsize > summed.itemsize
             ):
                 return None
-            name, args = name.removeprefix("add_"), (summed, *args[2:-1], result.dtype)
+            name, args = name.removeprefix("add_"), (summed, *args[2:-2], result.dtype)
         elif name in ("batch_norm", "instance_norm") and args[5]:  # On the input's statistics.
             args = (args[0], None, None, *args[3:])
-        full_size = 2 if name in _GATED else 1
-        rest = [Small(each) if isinstance(each, Tensor) else each for each in args[full_size:]]
-        return result, getattr(self._ops, name), [*args[:full_size], *rest]
+        full_size = _FULL_SIZE.get(name, (0,))
+        operands = [
+            Small(each) if isinstance(each, Tensor) and i not in full_size else each
+            for i, each in enumerate(args)
+        ]
+        return result, getattr(self._ops, name), operands
