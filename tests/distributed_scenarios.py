@@ -92,6 +92,9 @@ ROW_NORMS = [
     (lambda x, r, w, b: warpnorm.add_layer_norm(x, r, WIDTH, w, b), 2, 2),
     (lambda x, r, w: warpnorm.add_rms_norm(x, r, WIDTH, w), 2, 1),
     (lambda x, r, w: warpnorm.add_rms_norm(x, r, WIDTH, w)[0], 2, 1),
+    (lambda x, w: warpnorm.add_layer_norm(x, None, WIDTH, w), 1, 1),
+    (lambda x, z, w: warpnorm.gated_rms_norm(x, z, WIDTH, w, gate_first=True), 2, 1),
+    (lambda x, s, w, b: warpnorm.modulated_layer_norm(x, s, None, w, b), 2, 2),
 ]
 ACTIVATIONS = [
     (warpnorm.relu, 1, 0),
@@ -99,6 +102,7 @@ ACTIVATIONS = [
     (lambda x, b: warpnorm.activation(x, "silu", b), 1, 1),
     (warpnorm.swiglu, 2, 0),
     (warpnorm.geglu, 2, 0),
+    (partial(warpnorm.gated_activation, kind="sigmoid", limit=1.0, up_offset=1.0), 2, 0),
 ]
 
 
@@ -146,6 +150,68 @@ def activations_keep_feature_shards(mesh):
 def packed_halves_are_gathered_only_when_features_are_sharded(mesh):
     assert compare(mesh, warpnorm.swiglu, ((3, 5, 8), SEQUENCE))[2] == 0
     assert compare(mesh, warpnorm.swiglu, ((3, 5, 8), FEATURES))[2] > 0
+    interleaved = partial(warpnorm.gated_activation, kind="silu", interleaved=True)
+    assert compare(mesh, interleaved, ((3, 5, 6), SEQUENCE))[2] == 0
+    compare(mesh, interleaved, ((3, 5, 6), FEATURES))  # The shards part a gate from its up.
+
+
+@scenario
+def the_groups_of_a_gated_norm_stay_whole(mesh):
+    def norm(x, gate, weight):
+        return warpnorm.gated_rms_norm(x, gate, (12,), weight, groups=3)
+
+    shape = (3, 5, 12)
+    assert compare(mesh, norm, *[(shape, SEQUENCE)] * 2, ((12,), Replicate()))[2] == 0
+    compare(mesh, norm, *[(shape, FEATURES)] * 2, ((12,), Shard(0)))
+
+
+@scenario
+def a_modulation_is_divided_only_where_it_is_not_broadcast(mesh):
+    sample, vector = (3, 1, 7), (WIDTH, Replicate())
+    for norm in (warpnorm.modulated_layer_norm, warpnorm.modulated_rms_norm):
+        for placement, scale, shift, of_gradients in [
+            (BATCH, (sample, BATCH), (sample, BATCH), [BATCH, BATCH]),
+            (BATCH, (sample, BATCH), vector, [BATCH, Partial()]),
+            (SEQUENCE, (sample, Replicate()), (SHAPE, SEQUENCE), [Partial(), SEQUENCE]),
+            (SEQUENCE, ((5, 7), Shard(0)), vector, [Shard(0), Partial()]),
+        ]:
+            (output,), grads, collectives = compare(mesh, norm, (SHAPE, placement), scale, shift)
+            assert (output.placements, collectives) == ((placement,), 0)
+            assert [grad.placements[0] for grad in grads[1:]] == of_gradients
+        for placement, other in product((BATCH, SEQUENCE, FEATURES, Replicate()), repeat=2):
+            compare(mesh, norm, (SHAPE, placement), (sample, other), (sample, Partial()))
+
+
+@scenario
+def dropout_differs_between_shards_and_agrees_between_replicas(mesh):
+    def dropped(placement):
+        x = distribute(torch.ones(4, 6, 64), mesh, placement).requires_grad_()
+        normed, summed = warpnorm.add_rms_norm(x, None, (64,), dropout=0.5)
+        (grad,) = torch.autograd.grad(summed.sum(), x)
+        assert_close(grad.full_tensor(), summed.full_tensor())
+        assert_close(normed.full_tensor(), warpnorm.rms_norm(summed.full_tensor(), (64,)))
+        parts = [torch.empty_like(summed.to_local()) for _ in range(WORLD)]
+        dist.all_gather(parts, summed.to_local().detach())
+        return parts
+
+    for placement in (BATCH, SEQUENCE):
+        assert 0.4 < torch.eq(*dropped(placement)).float().mean() < 0.6
+    assert torch.equal(*dropped(Replicate()))
+
+
+@scenario
+def quantised_rows_stay_where_they_lie(mesh):
+    def quantise(x, residual, weight):
+        return warpnorm.quantized_rms_norm(x, WIDTH, weight, residual=residual, dtype=torch.int8)
+
+    whole = torch.randn(SHAPE), torch.randn(SHAPE), torch.randn(WIDTH)
+    for placement in (BATCH, SEQUENCE, FEATURES):
+        placements = (placement, placement, Replicate())
+        parts = [distribute(x, mesh, p) for x, p in zip(whole, placements, strict=True)]
+        with CommDebugMode() as communication:
+            results = quantise(*parts)
+        assert (communication.get_total_counts() > 0) == (placement == FEATURES)
+        assert_close([x.full_tensor() for x in results], list(quantise(*whole)), rtol=0, atol=0)
 
 
 @scenario
@@ -215,6 +281,29 @@ def channel_norms_keep_batch_shards_unless_they_reduce_over_them(mesh):
         for placement in (BATCH, Shard(1), Shard(2), Partial()):
             *_, collectives = compare(mesh, function, ((3, 6, 5), placement), channels, channels)
             assert (collectives > 0) == (across_samples or placement != BATCH)
+
+
+@scenario
+def channels_first_norms_keep_every_shard_but_the_channels(mesh):
+    for norm, parameters in [
+        (warpnorm.channels_first_layer_norm, 2),
+        (warpnorm.channels_first_rms_norm, 1),
+    ]:
+        channels = [((6,), Replicate())] * parameters
+        for placement in (BATCH, Shard(1), Shard(2), Shard(3), Partial()):
+            *_, collectives = compare(mesh, norm, ((3, 6, 5, 3), placement), *channels)
+            assert (collectives > 0) == (placement in (Shard(1), Partial()))
+
+
+@scenario
+def a_batch_norm_s_residual_may_lie_anywhere(mesh):
+    def norm(x, residual):
+        return warpnorm.batch_norm(
+            x, None, None, training=True, activation="silu", residual=residual
+        )
+
+    for placement in (BATCH, Shard(2), Replicate()):
+        compare(mesh, norm, ((3, 6, 5), BATCH), ((3, 6, 5), placement))
 
 
 @scenario

@@ -4,6 +4,7 @@ call = OP["layer_norm"].call((7, 769), torch.bfloat16, backend.device)
 parity.check(call)
 """
 
+import inspect
 import math
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +19,7 @@ KINDS = list(reference.ACTIVATIONS)
 FUSED_KINDS = ["relu", "gelu", "silu"]
 
 FULL_SIZE = ("input", "residual", "gate", "up", "v")
+MODULATION = ("scale", "shift")
 RUNNING = ("running_mean", "running_var")
 # A small shape for each family, with no size that a vector divides.
 SHAPES = {"row": (3, 5, 37), "channel": (3, 6, 5, 7), "weight": (6, 5, 7), "pointwise": (3, 5, 37)}
@@ -56,6 +58,21 @@ class Call:
         """The first tensor, whatever its name."""
         return next(iter(self.tensors.values()))
 
+    @property
+    def adds(self):
+        """Whether it returns `summed` after its output."""
+        return self.function.startswith("add_")
+
+    @property
+    def packed(self):
+        """Whether `gate` holds `up` too."""
+        return list(self.tensors) == ["gate"]
+
+    @property
+    def normalised(self):
+        """The names of the tensors whose magnitude a norm takes away."""
+        return ("input", "residual") if self.adds else ("input", "v")
+
     def replace(self, **arguments):
         return Call(self.function, self.arguments | arguments)
 
@@ -78,9 +95,17 @@ class Op:
     family: str
     tensors: str  # The names of the tensor arguments that are given.
     options: dict = field(default_factory=dict)
+    per_sample: bool = False  # Whether a sample's tokens share one scale and one shift.
 
     def __str__(self):
         return self.name
+
+    def takes(self, parameter):
+        return parameter in inspect.signature(getattr(warpnorm, self.function)).parameters
+
+    @property
+    def packed(self):
+        return self.tensors == "gate"
 
     def using(self, tensors=None, **options):
         """This row with other tensor arguments or further options."""
@@ -94,14 +119,18 @@ class Op:
             name: self._draw(name, shape, generator).to(device, dtypes.get(name, dtype))
             for name in self.tensors.split()
         }
-        if self.family == "row":
+        if self.takes("normalized_shape"):
             arguments["normalized_shape"] = self._shape_of("weight", shape)
+        if self.function.startswith("add_"):
+            arguments.setdefault("residual", None)
         return Call(self.function, arguments | self.options)
 
     def _shape_of(self, name, shape):
-        if name == "gate" and "up" not in self.tensors.split():
+        if self.packed:
             return (*shape[:-1], 2 * shape[-1])
-        if name in FULL_SIZE:
+        if name in MODULATION and self.per_sample:
+            return tuple(size if i in (0, len(shape) - 1) else 1 for i, size in enumerate(shape))
+        if name in FULL_SIZE + MODULATION:
             return shape
         if name == "g":
             dim = self.options.get("dim", 0)
@@ -125,12 +154,24 @@ class Op:
 _AFFINE = "input weight bias"
 _TRACKED = "input running_mean running_var weight bias"
 _TRAINING = {"training": True}
+_GATED = "input gate weight"
+_MODULATED = "input scale shift weight"
+# gpt-oss's options, with a limit that a third of the values pass.
+_CLAMPED = {"kind": "quick_gelu", "limit": 1.5, "up_offset": 1.0, "interleaved": True}
 
 OPS = [
     Op("layer_norm", "layer_norm", "row", _AFFINE),
     Op("rms_norm", "rms_norm", "row", "input weight"),
     Op("add_layer_norm", "add_layer_norm", "row", "input residual weight bias"),
     Op("add_rms_norm", "add_rms_norm", "row", "input residual weight"),
+    Op("gated_rms_norm", "gated_rms_norm", "row", _GATED),
+    Op("gated_rms_norm_first", "gated_rms_norm", "row", _GATED, {"gate_first": True}),
+    Op(
+        "modulated_layer_norm", "modulated_layer_norm", "row", f"{_MODULATED} bias", per_sample=True
+    ),
+    Op("modulated_rms_norm", "modulated_rms_norm", "row", _MODULATED),
+    Op("channels_first_layer_norm", "channels_first_layer_norm", "channel", _AFFINE),
+    Op("channels_first_rms_norm", "channels_first_rms_norm", "channel", "input weight"),
     Op("group_norm", "group_norm", "channel", _AFFINE, {"num_groups": 2}),
     Op(
         "group_norm_silu", "group_norm", "channel", _AFFINE, {"num_groups": 2, "activation": "silu"}
@@ -140,6 +181,13 @@ OPS = [
     Op("batch_norm", "batch_norm", "channel", _TRACKED, _TRAINING),
     Op("batch_norm_gelu", "batch_norm", "channel", _TRACKED, _TRAINING | {"activation": "gelu"}),
     Op("batch_norm_eval", "batch_norm", "channel", _TRACKED),
+    Op(
+        "batch_norm_residual",
+        "batch_norm",
+        "channel",
+        f"{_TRACKED} residual",
+        _TRAINING | {"activation": "silu"},
+    ),
     Op("weight_norm", "weight_norm", "weight", "v g"),
     Op("weight_norm_dim1", "weight_norm", "weight", "v g", {"dim": 1}),
     Op("relu", "relu", "pointwise", "input"),
@@ -147,15 +195,32 @@ OPS = [
     Op("silu", "silu", "pointwise", "input"),
     Op("activation", "activation", "pointwise", "input bias", {"kind": "gelu_tanh"}),
     Op("gated_activation", "gated_activation", "pointwise", "gate up", {"kind": "quick_gelu"}),
+    Op("gated_activation_clamped", "gated_activation", "pointwise", "gate", _CLAMPED),
     Op("swiglu", "swiglu", "pointwise", "gate up"),
     Op("swiglu_packed", "swiglu", "pointwise", "gate"),
     Op("geglu", "geglu", "pointwise", "gate up"),
 ]
-OP = {op.name: op for op in OPS}
+# Tests ask for these by name: the first two draw random numbers, and the last has no gradient.
+DROPPING = [
+    Op(
+        "add_layer_norm_dropout",
+        "add_layer_norm",
+        "row",
+        "input residual weight bias",
+        {"dropout": 0.25},
+    ),
+    Op("add_rms_norm_dropout_alone", "add_rms_norm", "row", "input weight", {"dropout": 0.4}),
+]
+QUANTIZED = Op("quantized_rms_norm", "quantized_rms_norm", "row", "input weight")
+OP = {op.name: op for op in [*OPS, *DROPPING, QUANTIZED]}
 
 
 def family(*names):
     return [op for op in OPS if op.family in names]
+
+
+def taking(parameter):
+    return [op for op in OPS if op.takes(parameter)]
 
 
 def rows(*names):

@@ -1,12 +1,14 @@
 """Runs a call forward and backward, and holds the results to the contract's accuracy."""
 
+import contextlib
 import math
 
 import numpy as np
 import torch
 
 import reference
-from op_table import FULL_SIZE, HALF_DTYPES, RUNNING
+import warpnorm
+from op_table import FULL_SIZE, HALF_DTYPES, MODULATION, RUNNING
 
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12} | {
     dtype: torch.finfo(dtype).eps for dtype in HALF_DTYPES
@@ -29,7 +31,9 @@ def error(got, want, floor=1.0):
 def as_groups(call, x):
     """A full-size array with one row for each set of values that the op treats together."""
     if "normalized_shape" in call.arguments:
-        return x.reshape(-1, math.prod(call["normalized_shape"]))
+        return x.reshape(-1, math.prod(call["normalized_shape"]) // call.arguments.get("groups", 1))
+    if call.function.startswith("channels_first"):
+        return np.moveaxis(x, 1, -1)
     if call.function == "group_norm":
         return x.reshape(len(x) * call["num_groups"], -1)
     if call.function == "instance_norm":
@@ -46,13 +50,37 @@ def as_groups(call, x):
     return x
 
 
+def _without_drawing(call):
+    """Rewinds the generator after a call with dropout, so that the next one has the same mask."""
+    if not call.arguments.get("dropout"):
+        return contextlib.nullcontext()
+    return torch.random.fork_rng([call.input.device] if call.input.is_cuda else [])
+
+
+def dropout_factors(call):
+    """What dropout will multiply the input by, if the call is the next to draw random numbers.
+
+    The mask is read from the op itself, on an input of ones. test_dropout.py checks that mask.
+    """
+    if not (p := call.arguments.get("dropout")):
+        return 1
+    ones = torch.ones(call.input.shape, device=call.input.device)
+    with _without_drawing(call):
+        _, summed = warpnorm.add_rms_norm(ones, None, ones.shape[-1:], dropout=p)
+    return (summed != 0).double() / (1 - p)
+
+
 def _spread(call):
     """What each group of a norm is divided by, and so its input gradient too. Otherwise 1."""
     get = call.arguments.get
     own_statistics = get("training", call.function != "batch_norm") and get("use_input_stats", True)
     if not (call.function.endswith("_norm") and own_statistics):
         return 1
-    x = to_numpy(call.input) + (to_numpy(call["residual"]) if "residual" in call.tensors else 0)
+    x = to_numpy(call.input * dropout_factors(call))
+    if call.adds and "residual" in call.tensors:
+        x += to_numpy(call["residual"])
+    if get("gate_first"):
+        x *= reference.ACTIVATIONS[get("kind", "silu")](to_numpy(call["gate"]))[0]
     x = as_groups(call, x)
     uncentered = call.function.endswith(("rms_norm", "weight_norm"))
     return np.sqrt((x * x).mean(-1)) if uncentered else x.std(-1)
@@ -68,9 +96,11 @@ def result_error(call, name, got, want, floor=1.0):
         return 0.0
     if name in RUNNING and floor:  # Each channel is a group.
         return error(got[:, None], want[:, None], floor)
+    if name.removeprefix("grad_") in MODULATION:
+        return error(got, want, floor)
     if name.removeprefix("grad_") not in ("output", "summed", *FULL_SIZE):
         return error(got.ravel(), want.ravel(), floor)
-    if name.startswith("grad_"):
+    if name.removeprefix("grad_") in call.normalised:
         floor = floor / np.maximum(1, _spread(call))
     return error(as_groups(call, got), as_groups(call, want), floor)
 
@@ -84,14 +114,22 @@ def assert_same_bits(got, want):
         assert torch.equal(*raw), f"{name} differs"
 
 
+def _name_of(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
 def expect(call):
     """The reference's `(outputs, backward)` on the call's own rounded values."""
     arguments = call.map(to_numpy).arguments
     # The reference never rounds its results: the tolerance allows for these two.
     arguments.pop("out_dtype", None)
     arguments.pop("round_before_scale", None)
-    if "residual" in arguments:
-        arguments["summed_dtype"] = str(call["residual"].dtype).removeprefix("torch.")
+    if call.adds or (call.function == "quantized_rms_norm" and "residual" in call.tensors):
+        arguments["summed_dtype"] = _name_of(call.tensors.get("residual", call.input).dtype)
+    if call.function == "quantized_rms_norm":
+        arguments["dtype"] = _name_of(arguments.get("dtype", torch.float8_e4m3fn))
+    if arguments.pop("dropout", 0):
+        arguments["factors"] = to_numpy(dropout_factors(call))
     if call.function.endswith("rms_norm") and arguments.get("eps") is None:
         arguments["eps"] = torch.finfo(torch.promote_types(call.input.dtype, torch.float32)).eps
     return getattr(reference, call.function)(**arguments)
@@ -101,13 +139,13 @@ def output_dtypes(call):
     dtype = call.arguments.get("out_dtype") or call.input.dtype
     if "up" in call.tensors:
         dtype = torch.promote_types(dtype, call["up"].dtype)
-    return (dtype, call["residual"].dtype) if "residual" in call.tensors else (dtype,)
+    return (dtype, call.tensors.get("residual", call.input).dtype) if call.adds else (dtype,)
 
 
 def random_grads(call):
     """A seeded incoming gradient for each output."""
     shape = list(call.input.shape)
-    if "gate" in call.tensors and "up" not in call.tensors:
+    if call.packed:
         shape[-1] //= 2
     generator = torch.Generator().manual_seed(1234)
     grads = [torch.randn(shape, generator=generator) for _ in output_dtypes(call)]
@@ -124,7 +162,8 @@ def run(call, grads=None, wrt=None):
     grads = random_grads(call) if grads is None else grads
     wrt = list(call.differentiable) if wrt is None else wrt
     call = call.map(lambda x: x.detach().requires_grad_(), wrt)
-    outputs = call()
+    with _without_drawing(call):
+        outputs = call()
     results = dict(zip(("output", "summed"), outputs, strict=False))
     results |= {name: call[name] for name in RUNNING if name in call.tensors}
     live = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]

@@ -5,6 +5,7 @@ torch's fused norms are left alone, since some of their higher derivatives are w
 
 import torch
 
+import parity
 from op_table import Call
 
 ACTIVATIONS = {
@@ -15,6 +16,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": lambda x: x * torch.sigmoid(x),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -24,14 +26,23 @@ def _standardize(x, dims, eps, centered=True):
 
 
 def _row_norm(call):
-    get, centered = call.arguments.get, "layer" in call.function
-    x = call["input"] + get("residual", 0)
+    get, tensor, centered = call.arguments.get, call.tensors.get, "layer" in call.function
+    x = call["input"] * parity.dropout_factors(call) + tensor("residual", 0)
+    gate = ACTIVATIONS[get("kind", "silu")](call["gate"]) if "gate" in call.tensors else 1
+    before, after = (gate, 1) if get("gate_first") else (1, gate)
     eps = get("eps", 1e-5 if centered else torch.finfo(x.dtype).eps)
-    y = _standardize(x, tuple(range(-len(call["normalized_shape"]), 0)), eps, centered)
+    dims = len(get("normalized_shape", x.shape[-1:]))
+    grouped = (x * before).flatten(-dims).unflatten(-1, (get("groups", 1), -1))
+    y = _standardize(grouped, -1, eps, centered).reshape(x.shape)
     if "weight" in call.tensors:
         y = y * (call["weight"] + get("weight_offset", 0))
-    y = y + get("bias", 0)
-    return (y, x) if "residual" in call.tensors else (y,)
+    y = (y + tensor("bias", 0)) * after * (1 + tensor("scale", 0)) + tensor("shift", 0)
+    return (y, x) if call.adds else (y,)
+
+
+def _channels_first(call):
+    (y,) = _row_norm(call.replace(input=call["input"].movedim(1, -1)))
+    return (y.movedim(-1, 1),)
 
 
 def _channel_norm(call):
@@ -49,7 +60,8 @@ def _channel_norm(call):
         y = _standardize(x, (0, *positions), eps)
     else:
         y = (x - per_channel("running_mean")) / (per_channel("running_var") + eps).sqrt()
-    return (ACTIVATIONS[get("activation")](y * per_channel("weight", 1) + per_channel("bias", 0)),)
+    y = y * per_channel("weight", 1) + per_channel("bias", 0) + call.tensors.get("residual", 0)
+    return (ACTIVATIONS[get("activation")](y),)
 
 
 def _weight_norm(call):
@@ -63,13 +75,21 @@ def _pointwise(call):
     f = ACTIVATIONS[kind + "_tanh" * (get("approximate") == "tanh")]
     if "gate" not in call.tensors:
         return (f(call["input"] + get("bias", 0)),)
-    gate, up = (call["gate"], call["up"]) if "up" in call.tensors else call["gate"].chunk(2, -1)
-    return (f(gate) * up,)
+    gate, up = call["gate"], get("up")
+    if call.packed:
+        gate, up = (
+            gate.unflatten(-1, (-1, 2)).unbind(-1) if get("interleaved") else gate.chunk(2, -1)
+        )
+    if limit := get("limit"):
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (f(gate) * (up + get("up_offset", 0)),)
 
 
 def run(call):
     """What `call()` returns. Running statistics are not updated."""
-    if "normalized_shape" in call.arguments:
+    if call.function.startswith("channels_first"):
+        return _channels_first(call)
+    if call.function.endswith(("layer_norm", "rms_norm")):
         return _row_norm(call)
     if call.function == "weight_norm":
         return _weight_norm(call)

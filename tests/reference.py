@@ -16,6 +16,11 @@ def round_to(x, dtype):
     """Rounds to nearest even in the named type, by way of float32 as the ops' arithmetic does."""
     if dtype == "float64":
         return x
+    if dtype == "int8":
+        return np.rint(x)
+    if dtype == "float8_e4m3fn":  # Four significant bits, in steps of at least 2^-9.
+        step = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 4, -9))
+        return np.rint(x / step) * step
     x = x.astype(np.float32)
     if dtype == "bfloat16":
         mantissa, exponent = np.frexp(x)
@@ -55,6 +60,7 @@ ACTIVATIONS = {
     "gelu_tanh": _gelu_tanh,
     "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x, 1.702),
     "silu": lambda x: _times_sigmoid(x, x, 1),
+    "sigmoid": lambda x: (_sigmoid(x), _sigmoid(x) * _sigmoid(-x)),
 }
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -69,17 +75,21 @@ def activation(input, kind, bias=None):
     return {"output": value}, backward
 
 
-def gated_activation(gate, up=None, *, kind):
-    packed = up is None
+def gated_activation(gate, up=None, *, kind, limit=None, up_offset=0.0, interleaved=False):
+    packed, shape, limit = up is None, gate.shape, np.inf if limit is None else limit
     if packed:
-        gate, up = np.split(gate, 2, axis=-1)
-    value, slope = ACTIVATIONS[kind](gate)
+        gate, up = (gate[..., ::2], gate[..., 1::2]) if interleaved else np.split(gate, 2, axis=-1)
+    value, slope = ACTIVATIONS[kind](np.minimum(gate, limit))
+    factor = np.clip(up, -limit, limit) + up_offset
 
     def backward(grad):
-        dgate, dup = grad * up * slope, grad * value
-        return {"gate": np.concatenate([dgate, dup], -1) if packed else dgate, "up": dup}
+        dgate = np.where(gate > limit, 0, grad * factor * slope)
+        dup = np.where(np.abs(up) > limit, 0, grad * value)
+        if packed:
+            return {"gate": np.stack([dgate, dup], -1 if interleaved else -2).reshape(shape)}
+        return {"gate": dgate, "up": dup}
 
-    return {"output": value * up}, backward
+    return {"output": value * factor}, backward
 
 
 def relu(input):
@@ -119,10 +129,11 @@ def _standardize(x, axes, eps, centered=True):
     return xhat, lambda g: rstd * (g - centered * mean(g) - xhat * mean(g * xhat))
 
 
-def _affine(xhat, to_input, weight, bias, axes, activation=None):
-    """activation(xhat * weight + bias), with parameters that are broadcast along `axes`."""
+def _affine(xhat, to_input, weight, bias, axes, activation=None, residual=None):
+    """activation(xhat * weight + bias + residual), with parameters broadcast along `axes`."""
     scale = 1 if weight is None else np.expand_dims(weight, axes)
     output = xhat * scale + (0 if bias is None else np.expand_dims(bias, axes))
+    output = output if residual is None else output + residual
     output, slope = (output, 1) if activation is None else ACTIVATIONS[activation](output)
 
     def backward(grad):
@@ -131,6 +142,7 @@ def _affine(xhat, to_input, weight, bias, axes, activation=None):
             "input": to_input(grad * scale),
             "weight": (grad * xhat).sum(axes),
             "bias": grad.sum(axes),
+            "residual": grad,
         }
 
     return {"output": output}, backward
@@ -155,24 +167,87 @@ def rms_norm(input, normalized_shape, weight=None, *, eps, weight_offset=0.0):
     return _row_norm(input, normalized_shape, weight, None, eps, weight_offset, centered=False)
 
 
-def _add_norm(norm, input, residual, summed_dtype, options):
-    summed = round_to(input + residual, summed_dtype)
+def _add_norm(norm, input, residual, summed_dtype, factors=1, **options):
+    """Dropout multiplies the input by `factors`: 0 where it drops, and 1 / (1 - p) elsewhere."""
+    summed = round_to(input * factors + (0 if residual is None else residual), summed_dtype)
     outputs, norm_backward = norm(summed, **options)
 
     def backward(grad, grad_summed):
         grads = norm_backward(grad)
         total = grads["input"] + grad_summed
-        return grads | {"input": total, "residual": total}
+        return grads | {"input": total * factors, "residual": total}
 
     return outputs | {"summed": summed}, backward
 
 
 def add_layer_norm(input, residual, *, summed_dtype, **options):
-    return _add_norm(layer_norm, input, residual, summed_dtype, options)
+    return _add_norm(layer_norm, input, residual, summed_dtype, **options)
 
 
 def add_rms_norm(input, residual, *, summed_dtype, **options):
-    return _add_norm(rms_norm, input, residual, summed_dtype, options)
+    return _add_norm(rms_norm, input, residual, summed_dtype, **options)
+
+
+def gated_rms_norm(
+    input, gate, normalized_shape, weight=None, *, eps, kind="silu", gate_first=False, groups=1
+):
+    factor, slope = ACTIVATIONS[kind](gate)
+    axes = tuple(range(input.ndim - len(normalized_shape)))
+    grouped = (*input.shape[: len(axes)], groups, math.prod(normalized_shape) // groups)
+    x = input * factor if gate_first else input
+    xhat, to_grouped = _standardize(x.reshape(grouped), (-1,), eps, centered=False)
+
+    def to_x(grad):
+        return to_grouped(grad.reshape(grouped)).reshape(input.shape)
+
+    outputs, norm_backward = _affine(xhat.reshape(input.shape), to_x, weight, None, axes)
+    normed = outputs["output"]
+
+    def backward(grad):
+        if not gate_first:
+            return norm_backward(grad * factor) | {"gate": grad * normed * slope}
+        grads = norm_backward(grad)
+        return grads | {"input": grads["input"] * factor, "gate": grads["input"] * input * slope}
+
+    return {"output": normed if gate_first else normed * factor}, backward
+
+
+def _sum_to(x, shape):
+    """The gradient of a broadcast from `shape`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(i for i, size in enumerate(padded) if size == 1)).reshape(shape)
+
+
+def _modulated(norm, input, scale, shift=None, **options):
+    outputs, norm_backward = norm(input, input.shape[-1:], **options)
+    normed = outputs["output"]
+
+    def backward(grad):
+        grads = norm_backward(grad * (1 + scale)) | {"scale": _sum_to(grad * normed, scale.shape)}
+        return grads if shift is None else grads | {"shift": _sum_to(grad, shift.shape)}
+
+    return {"output": normed * (1 + scale) + (0 if shift is None else shift)}, backward
+
+
+def modulated_layer_norm(input, scale, shift=None, **options):
+    return _modulated(layer_norm, input, scale, shift, **options)
+
+
+def modulated_rms_norm(input, scale, shift=None, **options):
+    return _modulated(rms_norm, input, scale, shift, **options)
+
+
+def quantized_rms_norm(input, normalized_shape, *, dtype, residual=None, **options):
+    """`q` and `scale`, and `steps`, which is `q` before it is rounded. It has no backward."""
+    if residual is None:
+        outputs, _ = rms_norm(input, normalized_shape, **options)
+    else:
+        outputs, _ = add_rms_norm(input, residual, normalized_shape=normalized_shape, **options)
+    leading = input.shape[: input.ndim - len(normalized_shape)]
+    normed = outputs.pop("output").reshape(*leading, math.prod(normalized_shape))
+    scale = np.abs(normed).max(-1, keepdims=True) / {"int8": 127, "float8_e4m3fn": 448}[dtype]
+    steps = (normed / scale).reshape(input.shape)
+    return outputs | {"q": round_to(steps, dtype), "scale": scale, "steps": steps}, None
 
 
 # ---- Channel norms ----
@@ -180,6 +255,15 @@ def add_rms_norm(input, residual, *, summed_dtype, **options):
 
 def _all_but(x, dim):
     return tuple(axis for axis in range(x.ndim) if axis != dim)
+
+
+def channels_first_layer_norm(input, weight=None, bias=None, eps=1e-5):
+    return _affine(*_standardize(input, (1,), eps), weight, bias, _all_but(input, 1))
+
+
+def channels_first_rms_norm(input, weight=None, *, eps):
+    xhat, to_input = _standardize(input, (1,), eps, centered=False)
+    return _affine(xhat, to_input, weight, None, _all_but(input, 1))
 
 
 def group_norm(input, num_groups, weight=None, bias=None, eps=1e-5, *, activation=None):
@@ -193,7 +277,7 @@ def group_norm(input, num_groups, weight=None, bias=None, eps=1e-5, *, activatio
     return _affine(xhat.reshape(input.shape), to_input, weight, bias, axes, activation)
 
 
-def _tracked_norm(input, over, mean, variance, weight, bias, training, momentum, eps, activation):
+def _tracked_norm(input, over, mean, variance, weight, bias, training, momentum, eps, *after):
     """Normalises over the axes `over` in training, and by the running statistics otherwise."""
     axes = _all_but(input, 1)
     if training:
@@ -201,7 +285,7 @@ def _tracked_norm(input, over, mean, variance, weight, bias, training, momentum,
     else:
         rstd = 1 / np.sqrt(np.expand_dims(variance, axes) + eps)
         xhat, to_input = (input - np.expand_dims(mean, axes)) * rstd, lambda grad: grad * rstd
-    outputs, backward = _affine(xhat, to_input, weight, bias, axes, activation)
+    outputs, backward = _affine(xhat, to_input, weight, bias, axes, *after)
 
     if mean is not None:
         if training and input.size:
@@ -224,8 +308,9 @@ def batch_norm(
     eps=1e-5,
     *,
     activation=None,
+    residual=None,
 ):
-    rest = (running_mean, running_var, weight, bias, training, momentum, eps, activation)
+    rest = (running_mean, running_var, weight, bias, training, momentum, eps, activation, residual)
     return _tracked_norm(input, _all_but(input, 1), *rest)
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from op_table import FULL_SIZE, KINDS, OP, OPS, SHAPES
+from op_table import FULL_SIZE, KINDS, MODULATION, OP, OPS, QUANTIZED, SHAPES
 from warpnorm import nn
 
 _TRACKED = {"affine": True, "track_running_stats": True}
@@ -14,10 +14,24 @@ def _stack(**options):
     return nn.ResidualStack([nn.SwiGLU(4), torch.nn.Linear(4, 4)], 4, **options)
 
 
+class Gated(torch.nn.Module):
+    """Gives a gated norm its second argument."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.GatedRMSNorm(4, gate_first=True, groups=2)
+
+    def forward(self, x):
+        return self.norm(x, x.flip(-1))
+
+
 # A builder, and the rank of its input, whose sizes after the batch are all 4.
 MODULES = {
     "LayerNorm": (partial(nn.LayerNorm, 4, weight_offset=1.0), 3),
     "RMSNorm": (partial(nn.RMSNorm, (4, 4)), 3),
+    "GatedRMSNorm": (Gated, 3),
+    "ChannelsFirstLayerNorm": (partial(nn.ChannelsFirstLayerNorm, 4), 5),
+    "ChannelsFirstRMSNorm": (partial(nn.ChannelsFirstRMSNorm, 4), 3),
     "GELU": (partial(nn.GELU, "tanh"), 2),
     "SiLU": (partial(nn.SiLU, inplace=True), 2),
     "GroupNorm": (partial(nn.GroupNorm, 2, 4, activation="silu"), 4),
@@ -72,6 +86,12 @@ VARIANTS = [
     OP["geglu"].using("gate", approximate="tanh"),
     OP["group_norm"].using("input bias"),
     OP["weight_norm"].using(dim=None),
+    OP["add_rms_norm"].using("input weight"),
+    OP["gated_rms_norm"].using("input gate", kind="sigmoid", normalized_shape=(5, 37)),
+    OP["modulated_layer_norm"].using("input scale"),
+    OP["batch_norm_residual"].using(training=False, activation="relu"),
+    OP["gated_activation"].using(limit=0.5),
+    QUANTIZED.using("input weight residual", dtype=torch.int8, weight_offset=1.0),
 ]
 
 
@@ -84,7 +104,7 @@ class EveryFunction(torch.nn.Module):
         self.calls = [op.call(None, dtype) for op in ops]
         for i, call in enumerate(self.calls):
             for name, tensor in call.tensors.items():
-                if name not in FULL_SIZE or name == "v":
+                if name not in FULL_SIZE + MODULATION or name == "v":
                     self.register_buffer(f"{name}_{i}", tensor)
 
     def forward(self, rows, images):
@@ -92,7 +112,9 @@ class EveryFunction(torch.nn.Module):
         for i, (op, call) in enumerate(zip(self.ops, self.calls, strict=True)):
             x = images if op.family == "channel" else rows
             full = {"input": x, "residual": x.flip(1), "up": x.flip(1)}
-            full["gate"] = x if "up" in call.tensors else torch.cat([x, x.flip(1)], -1)
+            full["gate"] = torch.cat([x, x.flip(1)], -1) if op.packed else x.flip(-1)
+            tokens = x[:, :1] if op.per_sample else x
+            full |= {"scale": tokens.flip(-1), "shift": -tokens}
             own = {k: full[k] if k in full else getattr(self, f"{k}_{i}") for k in call.tensors}
             outputs += call.replace(**own)()
         return outputs

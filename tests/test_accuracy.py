@@ -20,7 +20,8 @@ def in_both_formats(ops):
 
 
 MEASURING = [op for op in family("row", "channel", "weight") if not op.name.endswith("_eval")]
-CENTERING = rows("layer_norm", "add_layer_norm", "group_norm", "instance_norm", "batch_norm")
+ACTIVATING = rows("group_norm", "instance_norm", "batch_norm")
+CENTERING = rows("layer_norm", "add_layer_norm", "channels_first_layer_norm") + ACTIVATING
 
 
 def make(op, arrange, backend, dtype=torch.float32, shape=None):
@@ -39,7 +40,7 @@ def test_a_large_mean_in_half_types(backend, op, arrange, dtype):
     parity.check(make(op, arrange, backend, dtype).map(lambda x: x + 200, ["input"]))
 
 
-@in_both_formats(CENTERING)
+@in_both_formats([*CENTERING, OP["modulated_layer_norm"]])
 def test_means_that_differ_between_samples_and_channels(backend, op, arrange):
     call = make(op, arrange, backend)
     x = call["input"]
@@ -105,7 +106,7 @@ def assert_right_or_not_finite(call, create_graph=False):
 
 def at_magnitude(call, magnitude):
     """With the least eps that the op allows."""
-    call = call.map(lambda x: x * magnitude, FULL_SIZE)
+    call = call.map(lambda x: x * magnitude, call.normalised)
     return call if "v" in call.tensors else call.replace(eps=1e-99 * ("batch" in call.function))
 
 
@@ -124,7 +125,7 @@ OUT_OF_RANGE = [
     1e30,
     1e37,
 ]
-WITH_RELU = [replace(op.using(activation="relu"), name=f"{op.name}_relu") for op in CENTERING[2:]]
+WITH_RELU = [replace(op.using(activation="relu"), name=f"{op.name}_relu") for op in ACTIVATING]
 
 
 @in_both_formats(MEASURING + WITH_RELU)
@@ -162,7 +163,7 @@ def test_constant_input_gives_exactly_the_bias(backend, op, arrange, dtype):
         assert torch.equal(output, bias.expand_as(output)), value
 
 
-@in_both_formats(rows("group_norm", "instance_norm", "batch_norm"))
+@in_both_formats(ACTIVATING)
 def test_a_large_constant_image_gives_exactly_the_bias(native_backend, op, arrange):
     call = make(op, arrange, native_backend, shape=(2, 6, 211, 199))
     call["input"].fill_(1234.567)

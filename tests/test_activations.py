@@ -63,20 +63,38 @@ def test_every_finite_half_value(native_backend, kind, dtype):
 def test_limits_at_infinity_and_nan(backend, form, kind, dtype):
     x = torch.tensor([-torch.inf, torch.inf, torch.nan, 0.0], dtype=dtype, device=backend.device)
     value, slope = value_and_slope(form, kind, x)
-    np.testing.assert_array_equal(value, [0, np.inf, np.nan, 0])
-    at_infinity = np.inf if kind == "relu2" else 1
+    at_ends = [0, 1, np.nan, 0.5] if kind == "sigmoid" else [0, np.inf, np.nan, 0]
+    np.testing.assert_allclose(value, at_ends, rtol=1e-6)
+    at_infinity = {"relu2": np.inf, "sigmoid": 0}.get(kind, 1)
     at_nan = 1 if kind == "relu" else np.nan  # ReLU passes the gradient, as torch's does.
     np.testing.assert_array_equal(slope[:3], [0, at_infinity, at_nan])
-    assert slope[3] == pytest.approx(0 if kind.startswith("relu") else 0.5, abs=1e-6)
+    at_zero = {"relu": 0, "relu2": 0, "sigmoid": 0.25}.get(kind, 0.5)
+    assert slope[3] == pytest.approx(at_zero, abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "relu2"])
 def test_large_finite_values_saturate(backend, kind):
     large = torch.logspace(2, 38, 73, device=backend.device)
     value, slope = value_and_slope(plain, kind, torch.cat([large, -large]))
-    want = parity.to_numpy(torch.cat([large, 0 * large]))
-    np.testing.assert_allclose(value, want, rtol=1e-6, atol=1e-30)
-    np.testing.assert_allclose(slope, np.sign(want), rtol=1e-6, atol=1e-30)
+    ramp = parity.to_numpy(torch.cat([large, 0 * large]))
+    want_value, want_slope = (np.sign(ramp), 0) if kind == "sigmoid" else (ramp, np.sign(ramp))
+    np.testing.assert_allclose(value, want_value, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(slope, want_slope, rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_limit_acts_as_torch_s_clamp_at_equality_infinity_and_nan(backend, interleaved, dtype):
+    values = torch.tensor([-torch.inf, -3, -2, -1, 1, 2, 3, torch.inf, torch.nan], dtype=dtype)
+    pairs = torch.cartesian_prod(values[1:], values).to(backend.device).requires_grad_()
+    gate, up = pairs.unbind(1)
+    got = warpnorm.gated_activation(
+        pairs, kind="relu", limit=2, up_offset=0.5, interleaved=interleaved
+    )[:, 0]
+    want = gate.clamp(max=2).relu() * (up.clamp(-2, 2) + 0.5)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    slopes = [torch.autograd.grad(y.sum(), pairs)[0][~want.isnan()] for y in (got, want)]
+    assert torch.equal(*slopes)
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import parity
 import plain
 import probes
-from op_table import FULL_SIZE, KINDS, OP, OPS, RUNNING, family, rows
+from op_table import DROPPING, FULL_SIZE, KINDS, OP, OPS, RUNNING, family, rows
 
 VARIANTS = [
     *OPS,
@@ -20,7 +20,12 @@ VARIANTS = [
     *[OP[name].using(weight_offset=1.0, eps=0.3) for name in ("add_layer_norm", "rms_norm")],
     OP["layer_norm"].using(normalized_shape=(4, 3)),
     OP["batch_norm_eval"].using(activation="relu"),
+    OP["batch_norm_residual"].using(activation="relu"),
     OP["weight_norm"].using(dim=None),
+    OP["add_layer_norm"].using("input weight"),
+    OP["gated_rms_norm"].using("input gate", kind="sigmoid", groups=3, eps=0.3),
+    OP["modulated_rms_norm"].using("input scale"),
+    OP["gated_activation"].using(kind="sigmoid", limit=1.0),
 ]
 
 
@@ -191,19 +196,18 @@ def test_running_statistics_are_updated_once_however_derivatives_are_taken(op):
         assert not backward[name].requires_grad
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_ordinary_training_runs_only_the_fused_kernels(device, op):
     call = op.call(device=device)
     grads = parity.random_grads(call)
     names = probes.ops_run(lambda: parity.run(call, grads))
-    kernel = {"row": "_row_norm", "pointwise": "_activation"}.get(op.family, "_channel_norm")
-    assert {f"warpnorm::{kernel}", f"warpnorm::{kernel}_backward"} <= names
+    assert any(name.startswith("warpnorm::_") and f"{name}_backward" in names for name in names)
     arithmetic = ("add", "mul", "div", "sum", "mean", "norm", "sqrt", "lu", "sigmoid", "erf")
     assert not [n for n in names if n.startswith("aten::") and any(a in n for a in arithmetic)]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_activation_checkpointing(device, op, reentrant):
     call = op.call(device=device).with_leaves()
     grads = parity.random_grads(call)
@@ -214,7 +218,7 @@ def test_activation_checkpointing(device, op, reentrant):
         assert torch.equal(leaf.grad, want[f"grad_{name}"]), name
 
 
-@pytest.mark.parametrize("op", family("row", "channel", "pointwise"))
+@pytest.mark.parametrize("op", family("row", "channel", "pointwise") + DROPPING)
 def test_saved_tensors_may_come_back_in_another_layout(device, op):
     def relaid(x):
         return x.transpose(0, -1).contiguous().transpose(0, -1)

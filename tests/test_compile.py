@@ -67,8 +67,20 @@ def test_compile_once_for_dynamic_shapes(device, op):
         lambda x, w: sum(warpnorm.add_layer_norm(x, x, w.shape, w, w)),
         lambda x, w: warpnorm.group_norm(x, 2, w, w, activation="silu"),
         lambda x, w: warpnorm.geglu(*(x * w).chunk(2, -1)),
+        lambda x, w: warpnorm.gated_rms_norm(x, x, w.shape, w, gate_first=True),
+        lambda x, w: warpnorm.modulated_layer_norm(x, x, x, w, w),
+        lambda x, w: warpnorm.batch_norm(x, None, None, w, w, True, residual=x),
     ],
-    ids=["swiglu", "add_rms_norm", "add_layer_norm", "group_norm", "halves"],
+    ids=[
+        "swiglu",
+        "add_rms_norm",
+        "add_layer_norm",
+        "group_norm",
+        "halves",
+        "gated_rms_norm",
+        "modulated_layer_norm",
+        "batch_norm",
+    ],
 )
 def test_compile_with_one_tensor_passed_twice(device, function):
     tensors = [torch.randn(shape, device=device).double().requires_grad_() for shape in [(3, 8), 8]]
@@ -91,12 +103,17 @@ class Network(torch.nn.Module):
             nn.BatchNorm2d(8, activation="gelu"),
             nn.GroupNorm(2, 8, activation="silu"),
             nn.InstanceNorm2d(8, affine=True, track_running_stats=True),
+            nn.ChannelsFirstLayerNorm(8),
         )
         self.first, self.mlp, self.last = nn.LayerNorm(8), nn.SwiGLU(8), nn.RMSNorm(8)
+        self.gated = nn.GatedRMSNorm(8, groups=2)
 
     def forward(self, x):
         tokens = self.image(x).flatten(2).transpose(1, 2)
         normed, summed = self.last(self.mlp(self.first(tokens)), tokens)
+        normed = warpnorm.modulated_layer_norm(
+            self.gated(normed, tokens), *summed[:, :2].chunk(2, 1)
+        )
         return warpnorm.geglu(normed) + warpnorm.gelu(summed[..., :4])
 
 

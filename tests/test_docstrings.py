@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import warpnorm
-from op_table import OPS
+from op_table import OP
 
 API_PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 PUBLIC = {
@@ -33,7 +33,7 @@ def run_examples(text, name):
 def test_a_public_name_has_a_docstring_whose_examples_run(name):
     assert PUBLIC[name].__doc__
     attempted = run_examples(PUBLIC[name].__doc__, name)
-    assert attempted or name not in {f"warpnorm.{op.function}" for op in OPS}
+    assert attempted or name not in {f"warpnorm.{op.function}" for op in OP.values()}
 
 
 def test_the_examples_in_the_api_reference_run():

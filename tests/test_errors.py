@@ -26,8 +26,10 @@ def spoil(op, arguments, device):
 
 def assert_refused(call, exception, mentions):
     before = {name: call[name].clone() for name in RUNNING if name in call.tensors}
+    generator = torch.get_rng_state()
     with pytest.raises(exception) as caught:
         call()
+    assert torch.equal(torch.get_rng_state(), generator)
     for mention in mentions:
         assert re.search(mention, str(caught.value), re.IGNORECASE), caught.value
     parity.assert_same_bits({name: call[name] for name in before}, before)
@@ -95,6 +97,40 @@ OUR_OWN = [
     mistake("add_layer_norm", "residual", "5, 37", "3, 5, 37", residual=ones(5, 37)),
     mistake("add_rms_norm", "residual", "5, 3, 37", residual=ones(5, 3, 37)),
     mistake("add_rms_norm", "double|float64", residual=ones(3, 5, 37).double()),
+    mistake("add_layer_norm", "dropout", "-0.1", dropout=-0.1),
+    mistake("add_layer_norm_dropout", "weight", "36", "37", weight=ones(36)),
+    mistake("add_rms_norm", "dropout", "1.5", dropout=1.5),
+    mistake("add_rms_norm", "dropout", "nan", dropout=torch.nan),
+    mistake("gated_rms_norm", "gate", "3, 1, 37", "3, 5, 37", gate=ones(3, 1, 37)),
+    mistake("gated_rms_norm", "double|float64", gate=ones(3, 5, 37).double()),
+    mistake("gated_rms_norm", "weight", "36", "37", weight=ones(36)),
+    mistake("gated_rms_norm", "36", "37", normalized_shape=(36,), weight=None),
+    mistake("gated_rms_norm", "gelu", "silu", "sigmoid", kind="gelu"),
+    mistake("gated_rms_norm", "groups", "2", "37", groups=2),
+    mistake("gated_rms_norm", "groups", "0", groups=0),
+    mistake("gated_rms_norm", "groups", "-1", groups=-1),
+    mistake("gated_rms_norm", "groups", "5, 37", groups=37, normalized_shape=(5, 37), weight=None),
+    mistake("modulated_layer_norm", "scale", "3, 37", "3, 5, 37", scale=ones(3, 37)),
+    mistake("modulated_layer_norm", "scale", "3, 5, 1", scale=ones(3, 5, 1)),
+    mistake("modulated_layer_norm", "scale", scale=ones(())),
+    mistake("modulated_layer_norm", "shift", "1, 3, 5, 37", shift=ones(1, 3, 5, 37)),
+    mistake("modulated_layer_norm", "bias", "36", "37", bias=ones(36)),
+    mistake("modulated_rms_norm", "scale", "3, 5, 37", "1, 5, 37", input=ones(1, 5, 37)),
+    mistake("modulated_rms_norm", "double|float64", shift=ones(37).double()),
+    mistake("modulated_rms_norm", "input", input=ones(()), scale=ones(()), shift=None, weight=None),
+    mistake("quantized_rms_norm", "dtype", "e5m2", dtype=torch.float8_e5m2),
+    mistake("quantized_rms_norm", "dtype", "byte|uint8", dtype=torch.uint8),
+    mistake("quantized_rms_norm", "double|float64", input=ones(2, 37).double(), weight=None),
+    mistake("quantized_rms_norm", "residual", "5, 37", "3, 5, 37", residual=ones(5, 37)),
+    mistake("quantized_rms_norm", "36", "37", normalized_shape=(36,), weight=None),
+    mistake("channels_first_layer_norm", "input", "6", input=ones(6)),
+    mistake("channels_first_layer_norm", "weight", "7", "6", weight=ones(7)),
+    mistake("channels_first_layer_norm", "bias", "6, 1, 1", bias=ones(6, 1, 1)),
+    mistake("channels_first_rms_norm", "long|int64", input=ones(2, 6, 3).long(), weight=None),
+    mistake(
+        "batch_norm_residual", "residual", "3, 6, 1, 1", "3, 6, 5, 7", residual=ones(3, 6, 1, 1)
+    ),
+    mistake("batch_norm_residual", "double|float64", residual=ones(3, 6, 5, 7).double()),
     mistake("group_norm", "num_groups", "0", num_groups=0),
     mistake("group_norm", "mish", "silu", activation="mish"),
     mistake("batch_norm", "relu2", activation="relu2"),
@@ -107,6 +143,11 @@ OUR_OWN = [
     mistake("activation", "bias", "5, 37", bias=ones(5, 37)),
     mistake("activation", "bias", input=ones(()), bias=ones(2)),
     mistake("gated_activation", "swish", kind="swish"),
+    mistake("gated_activation", "limit", "0", limit=0.0),
+    mistake("gated_activation", "limit", "-7", limit=-7.0),
+    mistake("gated_activation", "limit", "nan", limit=torch.nan),
+    mistake("gated_activation", "interleaved", "up", interleaved=True),
+    mistake("gated_activation_clamped", "37", gate=ones(3, 37)),
     mistake("swiglu", "3, 5, 37", "3, 5, 36", up=ones(3, 5, 36)),
     mistake("swiglu", "3, 5, 37", "1, 5, 37", up=ones(1, 5, 37)),
     mistake("swiglu", "bfloat16", gate=ones(2).half(), up=ones(2).bfloat16()),
@@ -126,7 +167,7 @@ def test_a_dimension_out_of_range(dim):
     assert_refused(OP["weight_norm"].call().replace(dim=dim), IndexError, [str(dim)])
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if " " in op.tensors])
+@pytest.mark.parametrize("op", [op for op in OP.values() if " " in op.tensors])
 def test_tensors_on_different_devices(device, op):
     elsewhere = "meta" if device == "cpu" else "cpu"
     for name in op.tensors.split():
@@ -134,7 +175,7 @@ def test_tensors_on_different_devices(device, op):
             op.call(device=device).map(lambda x: x.to(elsewhere), [name])()
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OP.values())
 def test_an_argument_of_the_wrong_type_is_named_without_printing_any_tensor(op):
     call = op.call()
     for name in inspect.signature(getattr(warpnorm, op.function)).parameters:
@@ -158,7 +199,7 @@ def test_a_near_miss_of_a_type_is_explained(op, arguments, mentions):
     assert_refused(spoil(op, arguments, "cpu"), TypeError, mentions)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.name != "relu"])  # As in torch.
+@pytest.mark.parametrize("op", [op for op in OP.values() if op.name != "relu"])  # As in torch.
 def test_a_sparse_tensor_is_refused(op):
     for name in op.tensors.split():
         with pytest.raises(RuntimeError, match=f"{name} must be a dense.*Sparse"):

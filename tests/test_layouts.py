@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 import parity
 import probes
 import warpnorm
-from op_table import DTYPES, FULL_SIZE, OPS, RUNNING, channels_last, family, rows
+from op_table import (
+    DROPPING,
+    DTYPES,
+    FULL_SIZE,
+    MODULATION,
+    OPS,
+    RUNNING,
+    channels_last,
+    family,
+    rows,
+)
 
 
 def scatter(x, order, steps, pads, offset):
@@ -71,7 +81,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING[:1])
 def test_each_tensor_in_any_layout(backend, op, layout):
     def fresh():
         return op.call(None, torch.bfloat16, backend.device)
@@ -111,7 +121,9 @@ def test_random_shapes_in_random_layouts(backend, name, data):
     middle = data.draw(st.lists(st.integers(1, 3), max_size=3))
     last = data.draw(st.integers(8, 40))
     shape = (data.draw(st.integers(1, 3)), 2 * data.draw(st.integers(1, 3)), *middle, last)
-    if name == "row":
+    if op.function.startswith("channels_first"):  # A few channels are often nearly equal.
+        shape = (shape[0], last, *middle, shape[1])
+    if op.takes("normalized_shape"):
         op = op.using(normalized_shape=shape[-data.draw(st.integers(1, 3)) :])
     call = op.call(shape, data.draw(st.sampled_from(DTYPES)), backend.device)
     grads = [random_layout(data.draw, grad) for grad in parity.random_grads(call)]
@@ -127,7 +139,7 @@ def test_strided_running_statistics_are_updated_and_their_neighbours_are_not(bac
 
 
 @pytest.mark.parametrize("shape", [(2, 6, 5, 7), (2, 6, 3, 5, 7)])
-@pytest.mark.parametrize("op", [op for op in OPS if op.name != "swiglu_packed"])
+@pytest.mark.parametrize("op", [op for op in OPS + DROPPING if not op.packed])
 @pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, channels_last])
 def test_memory_formats_are_kept(device, op, shape, arrange):
     call = op.call(shape, device=device).map(arrange, FULL_SIZE)
@@ -155,7 +167,7 @@ def heads_of_qkv(x):
 IN_PLACE = [
     *[
         (op, layout)
-        for op in family("row", "pointwise")
+        for op in family("row", "pointwise") + DROPPING
         for layout in (torch.Tensor.contiguous, offset, slice_of_qkv, heads_of_qkv)
     ],
     *[
@@ -170,7 +182,7 @@ IN_PLACE = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("op", "layout"), IN_PLACE)
 def test_read_in_place_with_no_full_size_temporary(device, op, layout, dtype):
-    call = op.call((4, 16, 96, 64), dtype, device).map(layout, FULL_SIZE)
+    call = op.call((4, 16, 96, 64), dtype, device).map(layout, FULL_SIZE + MODULATION)
     grads = [layout(grad) for grad in parity.random_grads(call)]
     results = {}
     allocated = probes.bytes_allocated(lambda: results.update(parity.run(call, grads)))

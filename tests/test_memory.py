@@ -10,13 +10,24 @@ import torch.nn.functional as F
 import parity
 import plain
 import probes
-from op_table import FULL_SIZE, KINDS, OP, OPS, RUNNING, channels_last, family, rows
+from op_table import (
+    DROPPING,
+    FULL_SIZE,
+    KINDS,
+    MODULATION,
+    OP,
+    OPS,
+    RUNNING,
+    channels_last,
+    rows,
+    taking,
+)
 
 SHAPE = (4, 16, 32, 64)
 
 
 @pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, channels_last])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_inputs_saved_tensors_and_incoming_gradients_are_never_written(backend, op, arrange):
     call = op.call(device=backend.device).map(arrange, FULL_SIZE).with_leaves()
     grads = [arrange(grad) for grad in parity.random_grads(call)]
@@ -32,7 +43,7 @@ def test_inputs_saved_tensors_and_incoming_gradients_are_never_written(backend, 
     parity.assert_same_bits(watched | kept, before)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_accumulated_gradients_share_no_memory(device, op):
     call = op.call(device=device).with_leaves()
     grads = parity.random_grads(call)
@@ -45,12 +56,13 @@ def test_accumulated_gradients_share_no_memory(device, op):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_only_inputs_and_statistics_are_saved(device, op, dtype):
-    call = op.call(SHAPE, dtype, device).with_leaves()
+    # Enough channels that a norm over them has small statistics.
+    call = op.call((2, 64, 32, 64), dtype, device).with_leaves()
     outputs = []
     saved = probes.tensors_saved(lambda: outputs.extend(call()))
-    allowed = [x for name, x in call.tensors.items() if name in FULL_SIZE]
+    allowed = [x for name, x in call.tensors.items() if name in FULL_SIZE + MODULATION]
     allowed = outputs[1:] or allowed  # A fused add keeps the sum in place of its two terms.
     extra = probes.storage_bytes(saved + allowed) - probes.storage_bytes(allowed)
     assert saved
@@ -66,17 +78,19 @@ def test_a_gated_activation_saves_at_most_two_thirds_of_what_eager_does(kind):
     eager = probes.storage_bytes(
         probes.tensors_saved(lambda: activation(call["gate"]) * call["up"])
     )
-    assert ours <= (eager if kind == "relu" else eager * 2 / 3)  # Eager ReLU saves its output.
+    saves_its_output = kind in ("relu", "sigmoid")
+    assert ours <= (eager if saves_its_output else eager * 2 / 3)
 
 
-@pytest.mark.parametrize("op", family("channel"))
-def test_a_fused_activation_saves_nothing_more(device, op):
+@pytest.mark.parametrize("op", taking("activation"))
+def test_a_fused_activation_saves_nothing_but_inputs(device, op):
     def saved(activation):
         call = op.using(activation=activation).call(SHAPE, device=device).with_leaves()
         return probes.storage_bytes(probes.tensors_saved(call))
 
-    bias_bytes = 4 * SHAPE[1]
-    assert saved("silu") <= saved(None) + bias_bytes
+    # The activation's slope depends on the bias and the residual.
+    terms = [x for name, x in op.call(SHAPE).tensors.items() if name in ("bias", "residual")]
+    assert saved("silu") <= saved(None) + probes.storage_bytes(terms)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -98,7 +112,7 @@ def test_an_unused_graph_is_freed_without_the_collector(device, op):
         gc.enable()
 
 
-@pytest.mark.parametrize("op", rows("layer_norm", "group_norm", "weight_norm", "gelu", "swiglu"))
+@pytest.mark.parametrize("op", [op for op in OPS if not op.function.startswith("add_")])
 def test_changing_a_saved_input_is_caught(device, op):
     call = op.call(device=device).with_leaves()
     (output,) = call()

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import parity
 import warpnorm
-from op_table import FULL_SIZE, HALF_DTYPES, OP, OPS, channels_last, family
+from op_table import DROPPING, FULL_SIZE, HALF_DTYPES, OP, OPS, channels_last, family
 
 
 def torch_equivalent(op, call):
@@ -20,6 +20,9 @@ def torch_equivalent(op, call):
         return torch._weight_norm(**call.arguments)
     if op.family == "pointwise":
         return F.silu(x)
+    if not hasattr(F, op.function.removeprefix("add_")):
+        norm = F.layer_norm if op.function.endswith("layer_norm") else F.rms_norm
+        return norm(x, x.shape[-1:], torch.ones(x.shape[-1], device=x.device))
     ignored = ("residual", "activation")
     arguments = {name: x for name, x in call.arguments.items() if name not in ignored}
     return getattr(F, op.function.removeprefix("add_"))(**arguments)
@@ -49,7 +52,7 @@ def test_out_dtype_overrides_autocast(device, op):
             parity.check(op.using(out_dtype=out_dtype).call(None, torch.bfloat16, device))
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_inference_mode(device, op):
     want = parity.run(op.call(device=device), wrt=[])
     made_outside = op.call(device=device).with_leaves()
@@ -61,11 +64,11 @@ def test_inference_mode(device, op):
 @pytest.mark.parametrize(
     "arrange", [torch.Tensor.contiguous, channels_last, torch.Tensor.mT.__get__]
 )
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_the_meta_device_predicts_shapes_types_and_strides(op, arrange):
     def described(device):
         call = op.call((2, 6, 4, 4), torch.bfloat16, device, weight=torch.float32)
-        if "up" in call.tensors or "gate" not in call.tensors:
+        if not call.packed:
             call = call.map(arrange, FULL_SIZE)
         return {name: (x.shape, x.dtype, x.stride()) for name, x in parity.run(call).items()}
 
@@ -126,7 +129,7 @@ def test_deterministic_algorithms_are_satisfied(device):
     # This mode also fills new tensors with NaN, so it shows any element that is left unwritten.
     torch.use_deterministic_algorithms(True)
     try:
-        for op in [*OPS, OP["layer_norm"].using("input bias")]:
+        for op in [*OPS, *DROPPING, OP["layer_norm"].using("input bias")]:
             parity.check(op.call(device=device))
     finally:
         torch.use_deterministic_algorithms(False)

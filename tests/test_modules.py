@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import plain
 import probes
+import warpnorm
 from op_table import FUSED_KINDS, KINDS
 from warpnorm import nn
 
@@ -168,6 +169,76 @@ def test_rms_norm_passes_on_round_before_scale():
     assert torch.equal(norm(x), nn.RMSNorm(64, elementwise_affine=False)(x) * norm.weight)
 
 
+@pytest.mark.parametrize("cls", [nn.LayerNorm, nn.RMSNorm])
+def test_a_row_norm_drops_its_input_only_into_a_residual(cls):
+    norm, x, residual = cls(7), torch.randn(3, 7), torch.randn(3, 7)
+    assert torch.equal(norm(x, residual, dropout=1.0)[1], residual)
+    with pytest.raises(ValueError, match="needs a residual"):
+        norm(x, dropout=0.5)
+
+
+# ---- Gated and channels-first norms ----
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"eps": 0.5, "kind": "sigmoid", "groups": 2},
+        {"gate_first": True, "round_before_scale": True, "out_dtype": torch.float32},
+    ],
+    ids=str,
+)
+def test_a_gated_norm_passes_on_its_options_and_shows_them(options):
+    norm = nn.GatedRMSNorm(8, dtype=torch.bfloat16, **options)
+    assert torch.equal(norm.weight, torch.ones(8))
+    x, gate = torch.randn(2, 5, 8).bfloat16()
+    want = warpnorm.gated_rms_norm(x, gate, (8,), randomized(norm).weight, **options)
+    assert_close(norm(x, gate), want, rtol=0, atol=0)
+    assert all(f"{name}={value!r}" in repr(norm) for name, value in options.items())
+
+
+@pytest.mark.parametrize("options", [{"kind": "mish"}, {"groups": 3}], ids=str)
+def test_a_gated_norm_refuses_a_bad_option_at_construction(options):
+    with pytest.raises(RuntimeError, match=str(*options.values())):
+        nn.GatedRMSNorm(8, **options)
+
+
+def test_a_gated_norm_is_stored_and_built_as_any_module():
+    norm, x = randomized(nn.GatedRMSNorm(8, groups=2, gate_first=True)), torch.randn(3, 8)
+    with torch.device("meta"):
+        deferred = nn.GatedRMSNorm(8, groups=2, gate_first=True)
+    assert deferred.weight.is_meta
+    deferred.to_empty(device="cpu").load_state_dict(norm.state_dict())
+    for twin in (deferred, saved_and_loaded(norm)):
+        assert torch.equal(twin(x, x), norm(x, x))
+    assert not nn.GatedRMSNorm(8, elementwise_affine=False).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("LayerNorm", {}),
+        ("LayerNorm", {"eps": 0.5, "bias": False}),
+        ("LayerNorm", {"elementwise_affine": False}),
+        ("RMSNorm", {}),
+        ("RMSNorm", {"eps": 0.5, "elementwise_affine": False}),
+    ],
+    ids=str,
+)
+def test_a_channels_first_norm_is_torch_s_between_two_permutations(name, options):
+    ours, theirs = (
+        getattr(nn, f"ChannelsFirst{name}")(6, **options),
+        getattr(torch.nn, name)(6, **options),
+    )
+    assert_close(ours.state_dict(), theirs.state_dict())
+    ours.load_state_dict(randomized(theirs).state_dict())
+    x = torch.randn(3, 6, 5, 6)
+    assert_close(ours(x), theirs(x.movedim(1, -1)).movedim(-1, 1))
+    with pytest.raises(RuntimeError, match=r"\b6\b"):
+        ours(x.transpose(1, 2))
+
+
 # ---- BatchNorm ----
 
 
@@ -287,6 +358,8 @@ BUILDERS = {
     "GatedFeedForward": (partial(nn.GatedFeedForward, 4, 3, "gelu"), 2),
     "SwiGLU": (partial(nn.SwiGLU, 4, 3), 2),
     "GroupNorm": (partial(nn.GroupNorm, 2, 4, activation="silu"), 3),
+    "ChannelsFirstLayerNorm": (partial(nn.ChannelsFirstLayerNorm, 4), 4),
+    "ChannelsFirstRMSNorm": (partial(nn.ChannelsFirstRMSNorm, 4), 3),
     **{
         f"{kind}{n}d": (partial(getattr(nn, f"{kind}{n}d"), 4, activation="gelu", **TRACKED), n + 2)
         for kind in ("InstanceNorm", "BatchNorm")

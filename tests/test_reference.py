@@ -9,17 +9,26 @@ import parity
 import plain
 import reference
 import warpnorm
-from op_table import HALF_DTYPES, KINDS, OP, OPS, family
+from op_table import DROPPING, HALF_DTYPES, KINDS, OP, OPS, family
 
 
 def test_the_table_has_a_row_for_every_op():
     public = {name for name in warpnorm.__all__ if hasattr(torch.ops.warpnorm, name)}
-    assert {op.function for op in OPS} == public
+    assert {op.function for op in OP.values()} == public
 
 
-@pytest.mark.parametrize("op", OPS + [OP["activation"].using(kind=kind) for kind in KINDS])
+@pytest.mark.parametrize(
+    "op",
+    [
+        *OPS,
+        *DROPPING,
+        *[OP["activation"].using(kind=kind) for kind in KINDS],
+        *[OP["gated_rms_norm"].using(groups=4, gate_first=first) for first in (False, True)],
+        OP["gated_activation"].using(limit=1.0, up_offset=-2.0),
+    ],
+)
 def test_the_analytic_backward_agrees_with_autograd(op):
-    call = op.call(dtype=torch.float64).with_leaves()
+    call = op.call((3, 6, 20), torch.float64).with_leaves()
     grads = parity.random_grads(call)
     outputs, backward = parity.expect(call)
     want = backward(*map(parity.to_numpy, grads))
@@ -35,6 +44,7 @@ def test_the_analytic_backward_agrees_with_autograd(op):
 def test_the_reference_agrees_with_torch_on_tame_input(op):
     call = op.call(dtype=torch.float64)
     call.arguments.pop("activation", None)
+    call.arguments.pop("residual", None)
     want, _ = parity.expect(call)
     got = {"output": getattr(F, call.function)(**call.arguments)} | call.tensors
     for name in want:
@@ -48,9 +58,10 @@ def test_the_weight_norm_reference_agrees_with_torch(op):
     assert parity.error(got.numpy(), parity.expect(call)[0]["output"]) < 1e-13
 
 
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("dtype", [*HALF_DTYPES, torch.float8_e4m3fn])
 def test_the_reference_rounds_as_torch_does(dtype):
-    x = torch.cat([torch.randn(1000), torch.arange(256, 4200)])
+    x = torch.cat([torch.randn(1000), torch.arange(256, 4200), torch.arange(-99, 99) / 2**12])
+    x = x.clamp(max=torch.finfo(dtype).max)
     got = reference.round_to(x.double().numpy(), str(dtype).removeprefix("torch."))
     assert np.array_equal(got, parity.to_numpy(x.to(dtype)))
 

@@ -8,7 +8,7 @@ import torch
 
 import parity
 import probes
-from op_table import DTYPES, FULL_SIZE, OPS, channels_last, family, rows
+from op_table import DROPPING, DTYPES, FULL_SIZE, MODULATION, OPS, channels_last, family, rows
 
 SHAPES = {
     "row": [(1031, 257), (3, 70001)],
@@ -22,15 +22,15 @@ def formats(op):
     return [torch.Tensor.contiguous] + [channels_last] * (op.family == "channel")
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_the_same_bits_run_to_run(backend, op):
     first, second = (parity.run(op.call((4, 18, 67), device=backend.device)) for _ in range(2))
     parity.assert_same_bits(first, second)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING[:1])
 def test_the_same_bits_at_any_thread_count(cpu_backend, set_threads, op):
-    for shape in SHAPES[op.family]:
+    for shape in [(3, 347, 257), (1, 3, 70001)] if op.per_sample else SHAPES[op.family]:
         for arrange in formats(op):
             call = op.call(shape).map(arrange, FULL_SIZE)
             grads = parity.random_grads(call)
@@ -45,8 +45,9 @@ def check_batch_invariance(call, batches):
     grads = parity.random_grads(call)
     whole = parity.run(call, grads)
     for part in batches:
-        some = parity.run(call.map(lambda x: x[part], FULL_SIZE), [g[part] for g in grads])  # noqa: B023
-        per_row = [name for name in whole if name not in ("grad_weight", "grad_bias")]
+        sliced = call.map(lambda x, part=part: x[part], FULL_SIZE + MODULATION)
+        some = parity.run(sliced, [grad[part] for grad in grads])
+        per_row = [n for n in whole if n.removeprefix("grad_") in ("output", "summed", *FULL_SIZE)]
         parity.assert_same_bits({n: some[n] for n in per_row}, {n: whole[n][part] for n in per_row})
 
 
@@ -86,7 +87,9 @@ def share_of_other_threads(function):
     + [
         (op.using(**options), (1, 8, 512, 512), last)
         for op, options in zip(
-            rows("group_norm", "batch_norm"), [{"num_groups": 1}, {}], strict=True
+            rows("group_norm", "batch_norm", "channels_first_layer_norm"),
+            [{"num_groups": 1}, {}, {}],
+            strict=True,
         )
         for last in (False, True)
     ],

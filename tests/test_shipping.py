@@ -56,7 +56,12 @@ def assert_same_in_onnx_runtime(path, model, **tolerance):
     session, inputs = runtime.InferenceSession(path), model.inputs(5)
     feed = {arg.name: x.numpy() for arg, x in zip(session.get_inputs(), inputs, strict=True)}
     got = [torch.from_numpy(x) for x in session.run(None, feed)]
-    assert_close(got, list(model(*inputs)), **tolerance)
+    for have, want in zip(got, model(*inputs), strict=True):
+        if want.dtype == torch.int8:  # Next to a tie, either neighbour is right.
+            assert_close(have, want, rtol=0, atol=1)
+            assert (have != want).float().mean() < 0.01
+        else:
+            assert_close(have, want, **tolerance)
 
 
 def export_by_tracing(model, path):
@@ -93,11 +98,42 @@ def test_onnx_keeps_half_types_and_computes_in_fp32(tmp_path, exporter):
     pytest.importorskip("onnxscript")
     ops = [
         *rows("add_layer_norm", "group_norm_silu", "batch_norm_eval", "swiglu"),
+        *rows("gated_rms_norm", "modulated_layer_norm", "channels_first_rms_norm"),
         OP["rms_norm"].using(out_dtype=torch.float32, weight_offset=1.0),
     ]
     model = EveryFunction(ops, torch.float16)
     exporter(model, tmp_path / "model.onnx")
     assert_same_in_onnx_runtime(tmp_path / "model.onnx", model, rtol=2e-3, atol=2e-3)
+
+
+class DropsAndQuantises(torch.nn.Module):
+    def forward(self, x):
+        _, half = warpnorm.add_rms_norm(x, None, (64,), dropout=0.5)
+        _, none = warpnorm.add_layer_norm(x, x, (64,), dropout=1.0)
+        q, scale = warpnorm.quantized_rms_norm(x, (64,))
+        return half, none, q.float(), scale
+
+    def inputs(self, batch):
+        return (torch.randn(batch, 16, 64),)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("exporter", [export_by_tracing, export_the_module])
+def test_onnx_keeps_dropout_and_fp8(tmp_path, exporter):
+    runtime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("onnxscript")
+    model = DropsAndQuantises().eval()
+    exporter(model, tmp_path / "model.onnx")
+    session, (x,) = runtime.InferenceSession(tmp_path / "model.onnx"), model.inputs(5)
+    x[0, 0] = 0
+    outputs = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    half, none, q, scale = map(torch.from_numpy, outputs)
+    assert 0.45 < (half != 0).float().mean() < 0.55
+    assert_close(half, 2 * x * (half != 0))
+    assert_close(none, x)
+    *_, want_q, want_scale = model(x)
+    assert (q != want_q).float().mean() < 0.01
+    assert (scale > 0).all()
+    assert_close(scale, want_scale)
 
 
 def test_the_manual_s_recipe_for_folding_a_batch_norm():

@@ -9,11 +9,11 @@ import torch
 
 import parity
 import probes
-from op_table import FULL_SIZE, OP, OPS, RUNNING, channels_last, family, rows
+from op_table import DROPPING, FULL_SIZE, MODULATION, OP, OPS, RUNNING, channels_last, family, rows
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("op", family("row", "channel", "pointwise"))
+@pytest.mark.parametrize("op", family("row", "channel", "pointwise") + DROPPING)
 def test_an_empty_batch_gives_empty_outputs_and_zero_parameter_gradients(backend, op, dtype):
     call = op.call((0, 6, 5), dtype, backend.device)
     statistics = {name: call[name].clone() for name in RUNNING if name in call.tensors}
@@ -23,7 +23,7 @@ def test_an_empty_batch_gives_empty_outputs_and_zero_parameter_gradients(backend
 
 
 @pytest.mark.parametrize("shape", [(2, 0, 5), (2, 6, 0)])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + DROPPING)
 def test_any_other_dimension_may_be_empty(device, op, shape):
     call = op.call(shape, device=device)
     statistics = {name: call[name].clone() for name in RUNNING if name in call.tensors}
@@ -49,6 +49,15 @@ def test_more_than_65535_samples_or_channels(native_backend, op, shape, arrange)
     parity.check(op.call(shape, device=native_backend.device).map(arrange, ["input"]))
 
 
+@pytest.mark.parametrize("shape", [(MANY, 2, 8), (2, MANY, 8)])
+def test_more_than_65535_modulated_samples_or_tokens(native_backend, shape):
+    parity.check(OP["modulated_layer_norm"].call(shape, device=native_backend.device))
+
+
+def test_more_than_65535_samples_with_a_norm_per_position(native_backend):
+    parity.check(OP["channels_first_rms_norm"].call((MANY, 8, 2), device=native_backend.device))
+
+
 def huge_zeros(shape, device):
     if device != "cpu":
         return torch.zeros(shape, dtype=torch.bfloat16, device=device)
@@ -57,13 +66,18 @@ def huge_zeros(shape, device):
     return probes.untouched_zeros(shape, torch.bfloat16)
 
 
-@pytest.mark.parametrize("op", rows("add_layer_norm", "activation", "swiglu_packed"))
+@pytest.mark.parametrize(
+    "op",
+    rows("add_layer_norm", "gated_rms_norm", "modulated_rms_norm", "activation", "swiglu_packed"),
+)
 def test_rows_at_offsets_past_two_to_the_31(device, op):
     def spread(x):
         return huge_zeros((3, 2**30 + 8), device)[:, -x.shape[1] :].copy_(x)
 
     call = op.call((3, 40), torch.bfloat16, device)
-    parity.check(call.map(spread, FULL_SIZE), [spread(g) for g in parity.random_grads(call)])
+    parity.check(
+        call.map(spread, FULL_SIZE + MODULATION), [spread(g) for g in parity.random_grads(call)]
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ def centering(size):
     cases = [
         (OP["layer_norm"], (37, size)),
         (OP["add_layer_norm"], (37, size)),
+        (OP["modulated_layer_norm"], (4, 9, size)),
+        (OP["channels_first_layer_norm"], (4, size, 3, 3)),
         (OP["group_norm"].using(**by_channels), (4, 8 * size)),
         (OP["group_norm"].using(**by_channels), (4, 8, size, 1)),
         (OP["group_norm_silu"].using(**by_channels), (4, 8 * size, 1, 1)),
@@ -31,6 +33,8 @@ def measuring(size):
     return [
         (OP["rms_norm"], (37, size)),
         (OP["add_rms_norm"], (37, size)),
+        (OP["gated_rms_norm"].using(groups=4), (9, 4 * size)),
+        (OP["channels_first_rms_norm"], (4, size, 3, 3)),
         (OP["weight_norm"], (37, size)),
         (OP["weight_norm_dim1"], (size, 40)),
     ]

@@ -9,17 +9,19 @@ from torch.fx import symbolic_trace
 from torch.testing import assert_close
 
 import warpnorm
-from op_table import OPS
+from op_table import OP
 from shipping import MODULES, module_and_input
 from warpnorm import nn
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OP.values())
 def test_a_function_is_recorded_as_its_op(op):
     call, twin = op.call(), op.call()
     traced = symbolic_trace(lambda xs: call.replace(**{k: xs[k] for k in call.tensors})())
     assert f"warpnorm.{op.function}" in traced.code
+    torch.manual_seed(0)
     (got,) = traced(call.tensors)
+    torch.manual_seed(0)
     assert_close((got if isinstance(got, tuple) else (got,), call.tensors), (twin(), twin.tensors))
 
 

@@ -10,13 +10,13 @@ from torch.testing import assert_close
 
 import parity
 import warpnorm
-from op_table import FULL_SIZE, OP, OPS, RUNNING, family, rows
+from op_table import FULL_SIZE, OP, OPS, RUNNING, family, rows, taking
 
 # ---- Storage ----
 
 
 @pytest.mark.parametrize("kept", [0, 0.5])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OP.values())
 def test_freed_or_shrunk_storage_is_refused(device, op, kept):
     for name in op.tensors.split():
         call = op.call(device=device)
@@ -76,7 +76,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|beta state|deprecat
 
 
 @LAYOUTS
-@pytest.mark.parametrize("op", family("row", "pointwise"))
+@pytest.mark.parametrize("op", taking("normalized_shape") + family("pointwise"))
 def test_a_nested_tensor_gives_what_its_components_do(device, op, layout):
     def nested(x):
         if layout == torch.jagged:
@@ -135,6 +135,9 @@ def test_a_nested_tensor_where_it_has_no_meaning_is_named(layout):
     for name, call in [
         ("input", lambda: warpnorm.group_norm(x, 1)),
         ("input", lambda: warpnorm.instance_norm(x)),
+        ("input", lambda: warpnorm.channels_first_layer_norm(x)),
+        ("scale", lambda: warpnorm.modulated_rms_norm(torch.ones(2, 3, 4), x)),
+        ("gate", lambda: warpnorm.gated_rms_norm(x, other, (4,))),
         ("weight", lambda: warpnorm.layer_norm(torch.ones(2, 4), (4,), x)),
         ("normalized_shape", lambda: warpnorm.layer_norm(x, (5,))),
         ("residual", lambda: warpnorm.add_rms_norm(x, other, (4,))),
@@ -220,7 +223,19 @@ def foreign_device():
     return "lazy"
 
 
-@pytest.mark.parametrize("op", rows("add_layer_norm", "batch_norm_gelu", "weight_norm", "swiglu"))
+@pytest.mark.parametrize(
+    "op",
+    rows(
+        "add_layer_norm",
+        "gated_rms_norm",
+        "modulated_layer_norm",
+        "channels_first_rms_norm",
+        "batch_norm_gelu",
+        "batch_norm_residual",
+        "weight_norm",
+        "swiglu",
+    ),
+)
 def test_a_device_without_kernels_gets_the_plain_definition(foreign_device, op):
     got = parity.run(op.call(device=foreign_device))
     assert got["output"].device.type == foreign_device
@@ -248,11 +263,15 @@ def test_an_integer_need_not_be_an_int(number):
     for function in (
         lambda n: warpnorm.layer_norm(x, (n(8),), eps=n(1)),
         lambda n: warpnorm.add_rms_norm(x, x, [n(8), n(8)], weight_offset=n(1)),
+        lambda n: warpnorm.gated_rms_norm(x, x, [n(8)], groups=n(2)),
+        lambda n: warpnorm.gated_activation(x, kind="silu", limit=n(1), up_offset=n(1)),
         lambda n: warpnorm.group_norm(x, n(2)),
         lambda n: warpnorm.weight_norm(x, x[0, 0], n(1)),
         lambda n: warpnorm.nn.LayerNorm(n(8))(x),
         lambda n: warpnorm.nn.RMSNorm([n(8), n(8)])(x),
         lambda n: warpnorm.nn.GroupNorm(n(2), n(8))(x),
+        lambda n: warpnorm.nn.GatedRMSNorm(n(8), groups=n(2))(x, x),
+        lambda n: warpnorm.nn.ChannelsFirstLayerNorm(n(8))(x),
         lambda n: warpnorm.nn.BatchNorm1d(n(8))(x),
         lambda n: warpnorm.nn.ResidualStack([], n(8))(x),
     ):

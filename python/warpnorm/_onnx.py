@@ -170,9 +170,8 @@ def quantized_rms_norm(
     weight_offset: float,
     dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    dtype = (
-        dtype if isinstance(dtype, torch.dtype) else torch.float8_e4m3fn
-    )  # The schema's default.
+    if not isinstance(dtype, torch.dtype):  # A schema cannot spell this default.
+        dtype = torch.float8_e4m3fn
     x = input if residual is None else _sum(input, residual)
     normed = rms_norm(x, normalized_shape, weight, eps, weight_offset, False, torch.float32)
     rows = normed.flatten(-len(normalized_shape))

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 
+import warpnorm
 from warpnorm.nn import LayerNormLSTMCell, ResidualStack
 
 WIDTH = 12
@@ -58,6 +59,39 @@ def test_every_residual_add_is_fused(placement):
     with KernelCount() as kernels:
         stack(x)
     assert (kernels.fused, kernels.counts["aten::add"]) == (len(stack.norms), 0)
+
+
+@placements
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_in_training_each_update_is_dropped_inside_its_add(placement, norm):
+    def dropped(module, args, update):
+        ones = torch.ones_like(update)
+        return update * warpnorm.add_rms_norm(ones, None, (WIDTH,), dropout=0.3)[1]
+
+    stack = make_stack(placement=placement, norm=norm, dropout=0.3).train()
+    x = torch.randn(2, 5, WIDTH, requires_grad=True)
+    assert_near(stack.eval()(x), plain_stack(stack, x))
+    with torch.random.fork_rng(), KernelCount() as kernels:
+        got = stack.train()(x)
+    assert (kernels.counts["aten::add"], kernels.counts["aten::mul"]) == (0, 0)
+    for sublayer in stack.sublayers:
+        sublayer.register_forward_hook(dropped)
+    assert_same_with_gradients(got, plain_stack(stack, x), [x, *stack.parameters()])
+
+
+def test_a_traced_stack_keeps_its_dropout():
+    stack, x, outputs = make_stack(dropout=0.5).train(), torch.randn(5, WIDTH), []
+    for model in (stack, torch.fx.symbolic_trace(stack)):
+        with torch.random.fork_rng():
+            outputs.append(model(x))
+    assert torch.equal(*outputs)
+
+
+def test_a_stack_that_was_pickled_without_dropout_trains_without_it():
+    stack, x = make_stack().train(), torch.randn(5, WIDTH)
+    del stack.__dict__["dropout"]
+    assert_near(stack(x), plain_stack(stack, x))
+    assert "dropout" not in repr(stack)
 
 
 class Nudge(nn.Module):
@@ -165,9 +199,9 @@ def test_a_compiled_stack_passes_keywords_on():
     assert_near(compiled(x, mask=mask), stack(x, mask=mask))
 
 
-@pytest.mark.parametrize("options", [{"placement": "middle"}, {"norm": "batch"}])
+@pytest.mark.parametrize("options", [{"placement": "middle"}, {"norm": "batch"}, {"dropout": 1.5}])
 def test_an_unknown_option_is_named(options):
-    with pytest.raises(ValueError, match=next(iter(options.values()))):
+    with pytest.raises(ValueError, match=str(*options.values())):
         make_stack(**options)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import warpnorm
-from op_table import DTYPES, OP, OPS, RUNNING, channels_last
+from op_table import DROPPING, DTYPES, OP, OPS, RUNNING, channels_last
 
 TOKENS = torch.arange(128).view(2, 64) % 32
 CHANGED = "modified by an inplace operation"
@@ -57,7 +58,7 @@ def reads_its_output(call):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", OPS, ids=str)
+@pytest.mark.parametrize("op", OPS + DROPPING, ids=str)
 def test_each_op_gives_the_same_bits_and_updates_its_statistics_once(op, dtype, backend):
     call = op.call(dtype=dtype, device=backend.device)
     both_ways(reads_its_output(call))
@@ -74,9 +75,10 @@ def test_a_sum_of_mixed_types_gives_the_same_bits(op, name, out_dtype, backend):
     both_ways(reads_its_output(call.replace(out_dtype=out_dtype)))
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.family != "weight"], ids=str)
+@pytest.mark.parametrize("op", [op for op in OPS + DROPPING if op.family != "weight"], ids=str)
 def test_each_ops_output_is_not_kept(op):
-    call = op.call((8, 16, 256)).with_leaves()
+    op = op.using("input scale weight") if op.name == "modulated_rms_norm" else op  # See below.
+    call = op.call((8, 128, 256)).with_leaves()
     probe = torch.ones(256, requires_grad=True)
 
     def forward():
@@ -84,6 +86,37 @@ def test_each_ops_output_is_not_kept(op):
 
     saving = bytes_kept(forward) - bytes_kept(warpnorm.recompute()(forward))
     assert saving > 0.95 * call()[0].nbytes
+
+
+@pytest.mark.parametrize("tokens", [1, 16], ids=["per_sample", "per_token"])
+def test_a_modulation_by_slices_of_one_projection_is_made_again(tokens):
+    x, condition = torch.randn(4, 16, 256), torch.randn(4, tokens, 512, requires_grad=True)
+    probe = torch.ones(256, requires_grad=True)
+
+    def forward(context):
+        with context():
+            return (warpnorm.modulated_layer_norm(x, *(2 * condition).chunk(2, -1)) * probe).sum()
+
+    both_ways(lambda context: torch.autograd.grad(forward(context), [condition, probe]))
+    kept = [bytes_kept(partial(forward, c)) for c in (contextlib.nullcontext, warpnorm.recompute)]
+    assert kept[0] - kept[1] > 0.85 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        (OP["modulated_rms_norm"], "shift"),
+        (OP["batch_norm_residual"].using(activation=None), "residual"),
+    ],
+    ids=str,
+)
+def test_a_term_that_backward_does_not_read_is_not_held_for_a_replay(op, name):
+    call = op.call((8, 16, 256)).with_leaves()
+
+    def forward():
+        return call.map(torch.clone, [name])()[0].sum()
+
+    assert bytes_kept(warpnorm.recompute()(forward)) < bytes_kept(forward) + call.input.nbytes / 8
 
 
 def llama(**config):

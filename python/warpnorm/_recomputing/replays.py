@@ -1,4 +1,8 @@
-"""For each op, the call that gives its output's very bits again and changes nothing."""
+"""For each op, the call that gives its output's very bits again and changes nothing.
+
+An op has no replay where that would need a full-size tensor which backward does not: holding it
+would cost what dropping the output saves.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +20,8 @@ _FULL_SIZE = {
     "geglu": (0, 1),
     "swiglu": (0, 1),
 }
+# A scale or a shift is small enough to copy if this many tokens share it.
+_MANY_TOKENS = 4
 
 
 class Recording:
@@ -32,7 +38,8 @@ class Recording:
         return lambda *args: self._scope.record(function, args, partial(self._replay, name, args))
 
     def _replay(self, name: str, args: tuple[Any, ...], result: Any) -> Any:
-        if name.startswith("add_"):
+        full_size: tuple[int, ...] = _FULL_SIZE.get(name, (0,))
+        if name.startswith("add_"):  # The sum holds what dropout did, so nothing is drawn again.
             result, summed = result
             rounds = name == "add_rms_norm" and args[6]
             # Without the input, the call may lose its half type or its mixed ones.
@@ -41,11 +48,25 @@ class Recording:
             ):
                 return None
             name, args = name.removeprefix("add_"), (summed, *args[2:-2], result.dtype)
+        elif name.startswith("modulated_"):
+            input, scale, shift = args[:3]
+            full_size += tuple(i for i in (1, 2) if _is_large(args[i], input))
+            if 2 in full_size and not (1 in full_size and _base_of(shift) is _base_of(scale)):
+                return None
+        elif name == "batch_norm" and args[8] is None and args[9] is not None:
+            return None  # Only an activation's slope depends on the residual.
         elif name in ("batch_norm", "instance_norm") and args[5]:  # On the input's statistics.
             args = (args[0], None, None, *args[3:])
-        full_size = _FULL_SIZE.get(name, (0,))
         operands = [
             Small(each) if isinstance(each, Tensor) and i not in full_size else each
             for i, each in enumerate(args)
         ]
         return result, getattr(self._ops, name), operands
+
+
+def _is_large(modulation: Tensor | None, input: Tensor) -> bool:
+    return modulation is not None and _MANY_TOKENS * modulation.numel() > input.numel()
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base

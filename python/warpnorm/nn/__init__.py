@@ -2,7 +2,9 @@
 
 # Pickles name the file that defines each class, so a class never moves to another file.
 from warpnorm.nn.activations import GELU, SiLU
+from warpnorm.nn.channels_first import ChannelsFirstLayerNorm, ChannelsFirstRMSNorm
 from warpnorm.nn.feed_forward import FeedForward, GatedFeedForward, SwiGLU
+from warpnorm.nn.gated_norm import GatedRMSNorm
 from warpnorm.nn.norms import (
     BatchNorm1d,
     BatchNorm2d,
@@ -23,8 +25,11 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "ChannelsFirstLayerNorm",
+    "ChannelsFirstRMSNorm",
     "FeedForward",
     "GatedFeedForward",
+    "GatedRMSNorm",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",

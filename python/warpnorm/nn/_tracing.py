@@ -8,7 +8,9 @@ from torch.fx import Proxy
 from warpnorm._torch_internals import forward_hooks
 
 
-def as_leaf(module: nn.Module, cls: type[nn.Module], input: Proxy, *rest: Any) -> Any:
+def as_leaf(
+    module: nn.Module, cls: type[nn.Module], input: Proxy, *rest: Any, **keywords: Any
+) -> Any:
     """Records a call of `module`, whose modes and buffers then count when the graph runs.
 
     None if the tracer has to enter `cls.forward`: the module is the root, or a call of it would
@@ -19,4 +21,7 @@ def as_leaf(module: nn.Module, cls: type[nn.Module], input: Proxy, *rest: Any) -
     if module is tracer.root or not own_forward or forward_hooks(module):
         return None
     arguments = (input, *(each for each in rest if each is not None))
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), arguments, {})
+    keywords = {
+        name: value for name, value in keywords.items() if isinstance(value, Proxy) or value
+    }
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), arguments, keywords)

@@ -42,6 +42,11 @@ def _as_shape(shape: Any) -> list[int]:
         ) from None
 
 
+def _check_no_dropout(dropout: float) -> None:
+    if dropout:
+        raise ValueError(f"dropout={dropout} needs a residual to add the dropped input to")
+
+
 # torch.fx records the wrapped functions whole, so their choices are made when the graph runs.
 @torch.fx.wrap
 def _layer_norm(
@@ -50,11 +55,13 @@ def _layer_norm(
     args: tuple[Any, Any, Any, Any],
     offset: float,
     out_dtype: torch.dtype | None,
+    dropout: float = 0.0,
 ) -> Any:
     if residual is None:
+        _check_no_dropout(dropout)
         return functional.layer_norm(input, *args, weight_offset=offset, out_dtype=out_dtype)
     return functional.add_layer_norm(
-        input, residual, *args, weight_offset=offset, out_dtype=out_dtype
+        input, residual, *args, weight_offset=offset, out_dtype=out_dtype, dropout=dropout
     )
 
 
@@ -66,21 +73,29 @@ def _rms_norm(
     offset: float,
     rounds: bool,
     out_dtype: torch.dtype | None,
+    dropout: float = 0.0,
 ) -> Any:
     if residual is None:
+        _check_no_dropout(dropout)
         return functional.rms_norm(
             input, *args, weight_offset=offset, round_before_scale=rounds, out_dtype=out_dtype
         )
     return functional.add_rms_norm(
-        input, residual, *args, weight_offset=offset, round_before_scale=rounds, out_dtype=out_dtype
+        input,
+        residual,
+        *args,
+        weight_offset=offset,
+        round_before_scale=rounds,
+        out_dtype=out_dtype,
+        dropout=dropout,
     )
 
 
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on `warpnorm.layer_norm`.
 
-    Called with a residual, it runs `warpnorm.add_layer_norm` and returns `(normed, summed)`.
-    The weight starts at `1 - weight_offset`, so that the scale starts at 1.
+    Called with a residual, it runs `warpnorm.add_layer_norm` with the call's `dropout`, and returns
+    `(normed, summed)`. The weight starts at `1 - weight_offset`, so that the scale starts at 1.
 
     >>> norm = warpnorm.nn.LayerNorm(4)
     >>> normed, summed = norm(torch.tensor([1.0, 3.0, 3.0, 9.0]), torch.ones(4))
@@ -113,14 +128,16 @@ class LayerNorm(torch.nn.LayerNorm):
         if self.weight is not None:
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, dropout: float = 0.0
+    ) -> Any:
         if (
             isinstance(input, Proxy)
-            and (leaf := as_leaf(self, LayerNorm, input, residual)) is not None
+            and (leaf := as_leaf(self, LayerNorm, input, residual, dropout=dropout)) is not None
         ):
             return leaf
         args = (self.normalized_shape, self.weight, self.bias, self.eps)
-        return _layer_norm(input, residual, args, self.weight_offset, self.out_dtype)
+        return _layer_norm(input, residual, args, self.weight_offset, self.out_dtype, dropout)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + _options_repr(self, "weight_offset", "out_dtype")
@@ -129,8 +146,8 @@ class LayerNorm(torch.nn.LayerNorm):
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on `warpnorm.rms_norm`.
 
-    Called with a residual, it runs `warpnorm.add_rms_norm` and returns `(normed, summed)`.
-    The weight starts at `1 - weight_offset`, so that the scale starts at 1.
+    Called with a residual, it runs `warpnorm.add_rms_norm` with the call's `dropout`, and returns
+    `(normed, summed)`. The weight starts at `1 - weight_offset`, so that the scale starts at 1.
 
     >>> gemma_norm = warpnorm.nn.RMSNorm(4, eps=1e-6, weight_offset=1.0)
     >>> gemma_norm(torch.tensor([2.0, 4.0, 4.0, 10.0])).detach()
@@ -163,15 +180,23 @@ class RMSNorm(torch.nn.RMSNorm):
         if self.weight is not None:
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, dropout: float = 0.0
+    ) -> Any:
         if (
             isinstance(input, Proxy)
-            and (leaf := as_leaf(self, RMSNorm, input, residual)) is not None
+            and (leaf := as_leaf(self, RMSNorm, input, residual, dropout=dropout)) is not None
         ):
             return leaf
         args = (self.normalized_shape, self.weight, self.eps)
         return _rms_norm(
-            input, residual, args, self.weight_offset, self.round_before_scale, self.out_dtype
+            input,
+            residual,
+            args,
+            self.weight_offset,
+            self.round_before_scale,
+            self.out_dtype,
+            dropout,
         )
 
     def extra_repr(self) -> str:

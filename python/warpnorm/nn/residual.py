@@ -9,7 +9,7 @@ from torch.fx import Proxy
 from torch.types import Device
 
 from warpnorm.nn._keywords import select_keywords
-from warpnorm.nn.norms import LayerNorm, RMSNorm
+from warpnorm.nn.norms import LayerNorm, RMSNorm, _options_repr
 
 _NORMS = {"layer": LayerNorm, "rms": RMSNorm}
 
@@ -31,14 +31,17 @@ class ResidualStack(torch.nn.Module):
 
     `placement="pre"` computes `x + F(Norm(x))` and ends with one more norm. `"post"` computes
     `Norm(x + F(x))`. `norm` is `"layer"` or `"rms"`. With `fp32_residual` the stream stays in
-    fp32 while the sublayers and the result have the input's dtype. Each keyword argument of a
-    call goes to the sublayers whose forward names it or takes `**kwargs`.
+    fp32 while the sublayers and the result have the input's dtype. In training, each element
+    of F's result is dropped with the chance `dropout`. Each keyword argument of a call goes to the
+    sublayers whose forward names it or takes `**kwargs`.
 
     >>> sublayers = [warpnorm.nn.SwiGLU(16), torch.nn.Linear(16, 16)]
     >>> stack = warpnorm.nn.ResidualStack(sublayers, 16, norm="rms")
     >>> stack(torch.randn(2, 5, 16)).shape, len(stack.norms)
     (torch.Size([2, 5, 16]), 3)
     """
+
+    dropout: float = 0.0  # For a stack that was pickled without it.
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class ResidualStack(torch.nn.Module):
         norm: Literal["layer", "rms"] = "layer",
         eps: float = 1e-5,
         fp32_residual: bool = False,
+        dropout: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -57,6 +61,9 @@ class ResidualStack(torch.nn.Module):
             raise ValueError(f"placement must be 'pre' or 'post', but got {placement!r}")
         if norm not in _NORMS:
             raise ValueError(f"norm must be 'layer' or 'rms', but got {norm!r}")
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"dropout must be between 0 and 1, but got {dropout!r}")
+        self.dropout = dropout
         self.placement = placement
         self.fp32_residual = fp32_residual
         self.sublayers = torch.nn.ModuleList(sublayers)
@@ -75,13 +82,15 @@ class ResidualStack(torch.nn.Module):
         stream = _widened(input) if self.fp32_residual else input
         norms = list(self.norms)
         hidden = norms.pop(0)(input) if self.placement == "pre" else input
+        # A norm that a user has put in place of one of these need not know the keyword.
+        dropping = {"dropout": self.dropout} if self.training and self.dropout else {}
         for sublayer, keywords, norm in zip(self.sublayers, selected, norms, strict=True):
             update = sublayer(hidden, **keywords)
             if self.placement == "pre":
-                hidden, stream = norm(update, stream)
+                hidden, stream = norm(update, stream, **dropping)
             else:
                 # The result has the update's dtype, and is the next stream.
-                stream, _ = norm(update.to(stream.dtype), stream)
+                stream, _ = norm(update.to(stream.dtype), stream, **dropping)
                 hidden = stream.to(input.dtype)
         return hidden.to(input.dtype)
 
@@ -89,4 +98,5 @@ class ResidualStack(torch.nn.Module):
         return [select_keywords(sublayer, kwargs) for sublayer in self.sublayers]
 
     def extra_repr(self) -> str:
-        return f"placement={self.placement!r}, fp32_residual={self.fp32_residual}"
+        options = f"placement={self.placement!r}, fp32_residual={self.fp32_residual}"
+        return options + _options_repr(self, "dropout")

@@ -1,0 +1,81 @@
+"""The gated norm of state-space and linear-attention layers."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from warpnorm import functional
+from warpnorm.nn.norms import _as_shape, _options_repr
+
+
+class GatedRMSNorm(torch.nn.Module):
+    """`warpnorm.gated_rms_norm` with a learnt weight, called as `norm(input, gate)`.
+
+    The defaults give Qwen3-Next's norm, and `gate_first=True` gives Mamba-2's.
+
+    >>> norm = warpnorm.nn.GatedRMSNorm(2, kind="sigmoid")
+    >>> norm(torch.tensor([1.0, 7.0]), torch.zeros(2)).detach()
+    tensor([0.1000, 0.7000])
+    """
+
+    # Not a torch.nn.RMSNorm: tools that know that class would take it to have no gate.
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kind: str = "silu",
+        gate_first: bool = False,
+        groups: int = 1,
+        round_before_scale: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape = tuple(_as_shape(normalized_shape))
+        # The op holds the rules for these options, and refuses bad ones now.
+        no_rows = torch.empty(0, *self.normalized_shape, device="cpu")
+        functional.gated_rms_norm(no_rows, no_rows, self.normalized_shape, kind=kind, groups=groups)
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
+        self.kind = kind
+        self.gate_first = gate_first
+        self.groups = operator.index(groups)
+        self.round_before_scale = round_before_scale
+        self.out_dtype = out_dtype
+        weight = torch.empty(self.normalized_shape, device=device, dtype=dtype)
+        self.weight: Tensor | None
+        self.register_parameter(
+            "weight", torch.nn.Parameter(weight) if elementwise_affine else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.ones_(self.weight)
+
+    def forward(self, input: Tensor, gate: Tensor) -> Tensor:
+        return functional.gated_rms_norm(
+            input,
+            gate,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            kind=self.kind,
+            gate_first=self.gate_first,
+            groups=self.groups,
+            round_before_scale=self.round_before_scale,
+            out_dtype=self.out_dtype,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.normalized_shape}, eps={self.eps}, "
+            f"elementwise_affine={self.elementwise_affine}, kind={self.kind!r}, groups={self.groups}"
+        ) + _options_repr(self, "gate_first", "round_before_scale", "out_dtype")
