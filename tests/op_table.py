@@ -201,15 +201,16 @@ OPS = [
     Op("geglu", "geglu", "pointwise", "gate up"),
 ]
 # Tests ask for these by name: the first two draw random numbers, and the last has no gradient.
+# These chances scale by powers of two, so that the reference rounds the sum as a kernel must.
 DROPPING = [
     Op(
         "add_layer_norm_dropout",
         "add_layer_norm",
         "row",
         "input residual weight bias",
-        {"dropout": 0.25},
+        {"dropout": 0.75},
     ),
-    Op("add_rms_norm_dropout_alone", "add_rms_norm", "row", "input weight", {"dropout": 0.4}),
+    Op("add_rms_norm_dropout_alone", "add_rms_norm", "row", "input weight", {"dropout": 0.5}),
 ]
 QUANTIZED = Op("quantized_rms_norm", "quantized_rms_norm", "row", "input weight")
 OP = {op.name: op for op in [*OPS, *DROPPING, QUANTIZED]}

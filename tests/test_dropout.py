@@ -104,6 +104,17 @@ def test_a_kept_element_is_scaled_and_a_dropped_one_leaves_the_residual(backend,
     assert torch.equal(results["grad_input"], 4 * results["grad_residual"] * mask)
 
 
+@pytest.mark.parametrize("p", [1e-3, 0.1, 0.999])
+def test_the_scale_is_one_over_the_chance_of_being_kept(backend, p):
+    for dtype in (torch.float32, torch.float64):
+        ones = torch.ones(64, 256, dtype=dtype, device=backend.device, requires_grad=True)
+        _, summed = warpnorm.add_rms_norm(ones, None, (256,), dropout=p)
+        assert summed.any()
+        want = (summed != 0).to(dtype) / (1 - p)
+        (grad,) = torch.autograd.grad(summed.sum(), ones)
+        assert_close((summed, grad), (want, want), rtol=4 * torch.finfo(dtype).eps, atol=0)
+
+
 @each_op
 def test_a_chance_of_zero_changes_nothing_and_draws_nothing(device, op):
     call = op.call(device=device)

@@ -76,6 +76,6 @@ class GatedRMSNorm(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return (
-            f"{self.normalized_shape}, eps={self.eps}, "
-            f"elementwise_affine={self.elementwise_affine}, kind={self.kind!r}, groups={self.groups}"
+            f"{self.normalized_shape}, eps={self.eps}, kind={self.kind!r}, groups={self.groups}, "
+            f"elementwise_affine={self.elementwise_affine}"
         ) + _options_repr(self, "gate_first", "round_before_scale", "out_dtype")
