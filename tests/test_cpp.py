@@ -1,5 +1,6 @@
 """The installed library, headers and CMake package serve other C++ code."""
 
+import ctypes
 import shutil
 import sys
 from pathlib import Path
@@ -35,6 +36,18 @@ def test_the_library_needs_no_python():
     assert not any("python" in line for line in dependencies)
     wanted = run("nm", "--dynamic", "--undefined-only", "--just-symbols", LIBRARY).split()
     assert not [symbol for symbol in wanted if symbol.startswith(("Py", "_Py"))]
+
+
+@needs("g++")
+def test_the_fused_functions_pass_on_their_arguments(tmp_path):
+    library, torch_folder = tmp_path / "calls.so", Path(torch.__file__).parent
+    headers = "-I", warpnorm.get_include(), "-isystem", torch_folder / "include"
+    linked = LIBRARY, "-L", torch_folder / "lib", "-ltorch_cpu", "-lc10"
+    source = ROOT / "tests/cpp_calls.cpp"
+    run("g++", "-std=c++20", "-shared", "-fPIC", *headers, source, *linked, "-o", library)
+    mismatches = ctypes.CDLL(str(library)).mismatches
+    mismatches.restype = ctypes.c_char_p
+    assert mismatches() == b""
 
 
 @needs("cmake")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.fx import symbolic_trace
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import warpnorm
 from op_table import OP
@@ -20,9 +21,9 @@ def test_a_function_is_recorded_as_its_op(op):
     traced = symbolic_trace(lambda xs: call.replace(**{k: xs[k] for k in call.tensors})())
     assert f"warpnorm.{op.function}" in traced.code
     torch.manual_seed(0)
-    got = traced(call.tensors)
+    got = tree_leaves(traced(call.tensors))
     torch.manual_seed(0)
-    assert_close((got[0] if isinstance(got[0], tuple) else got, call.tensors), (twin(), twin.tensors))
+    assert_close((got, call.tensors), (list(twin()), twin.tensors))
 
 
 @pytest.mark.parametrize("root", [False, True], ids=["child", "root"])

@@ -161,6 +161,24 @@ def modulated_rms_norm(
     return _cast(_affine(normed, _scale(scale, 1), shift), out_dtype or input.dtype)
 
 
+class _TracedCastToFp8(torch.autograd.Function):
+    """The older exporter has no rule for this cast."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        return x.to(torch.float8_e4m3fn)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any) -> Any:
+        return graph.op("Cast", x, to_i=torch.onnx.TensorProtoDataType.FLOAT8E4M3FN)
+
+
+def _quantized(steps: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.int8:
+        return steps.round().to(dtype)
+    return _TracedCastToFp8.apply(steps) if torch.jit.is_tracing() else steps.to(dtype)
+
+
 def quantized_rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -178,8 +196,7 @@ def quantized_rms_norm(
     scale = rows.abs().amax(-1, keepdim=True) / _LARGEST[dtype]
     # A runtime's maximum may pass over NaN, and its sum cannot.
     scale = scale.clamp(min=torch.finfo(torch.float32).tiny) + (rows * 0).sum(-1, keepdim=True)
-    steps = (rows / scale).reshape(x.shape)
-    q = (steps.round() if dtype == torch.int8 else steps).to(dtype)
+    q = _quantized((rows / scale).reshape(x.shape), dtype)
     return [q, scale] if residual is None else [q, scale, x]
 
 
@@ -273,7 +290,7 @@ def gated_activation(
     x, factor = _wide(gate), _wide(up)
     if limit is not None:
         x, factor = x.clamp(max=limit), factor.clamp(-limit, limit)
-    output = STOCK_ACTIVATIONS[kind](x) * _scale(factor, up_offset)
+    output = _affine(STOCK_ACTIVATIONS[kind](x), _scale(factor, up_offset))
     return _cast(output, torch.promote_types(gate.dtype, up.dtype))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from warpnorm._recomputing.scope import Scope, Small
+from warpnorm._torch_internals import base_of
 
 # The positions of an op's full-size operands, where the input is not the only one.
 _FULL_SIZE = {
@@ -51,7 +52,7 @@ class Recording:
         elif name.startswith("modulated_"):
             input, scale, shift = args[:3]
             full_size += tuple(i for i in (1, 2) if _is_large(args[i], input))
-            if 2 in full_size and not (1 in full_size and _base_of(shift) is _base_of(scale)):
+            if 2 in full_size and not (1 in full_size and base_of(shift) is base_of(scale)):
                 return None
         elif name == "batch_norm" and args[8] is None and args[9] is not None:
             return None  # Only an activation's slope depends on the residual.
@@ -66,7 +67,3 @@ class Recording:
 
 def _is_large(modulation: Tensor | None, input: Tensor) -> bool:
     return modulation is not None and _MANY_TOKENS * modulation.numel() > input.numel()
-
-
-def _base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base

@@ -1,0 +1,43 @@
+// For test_cpp.py: the fused C++ functions, called with their options, against their parts.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/randn.h>
+#include <warpnorm/warpnorm.h>
+
+#include <string>
+
+// Returns the names of the functions that gave something else.
+extern "C" const char* mismatches() {
+  namespace wn = warpnorm;
+  static std::string names;
+  const auto expect = [](const char* name, const at::Tensor& got, const at::Tensor& want,
+                         double tolerance = 1e-4) {
+    if (!got.to(at::kFloat).allclose(want, tolerance, tolerance)) names += std::string(name) + " ";
+  };
+  const at::Tensor x = at::randn({3, 8, 8}), y = at::randn({3, 8, 8}), z = at::randn({3, 1, 8});
+  const at::Tensor weight = at::randn({8}), bias = at::randn({8});
+  const double eps = 0.5;
+  const auto layer = [&](const at::Tensor& t) { return wn::layer_norm(t, {8}, weight, bias, eps); };
+  const auto rms = [&](const at::Tensor& t) { return wn::rms_norm(t, {8}, weight, eps); };
+
+  expect("add_layer_norm",
+         std::get<0>(wn::add_layer_norm(x, y, {8}, weight, bias, eps, 0, {}, /*dropout=*/1)),
+         layer(y));
+  expect("add_rms_norm", std::get<0>(wn::add_rms_norm(x, std::nullopt, {8}, weight, eps)), rms(x));
+  expect("gated_rms_norm", wn::gated_rms_norm(x, y, {8}, weight, eps, "sigmoid", true, 2),
+         wn::rms_norm((x * y.sigmoid()).view({-1, 4}), {4}, {}, eps).view_as(x) * weight);
+  expect("modulated_layer_norm", wn::modulated_layer_norm(x, z, y, weight, bias, eps),
+         layer(x) * (1 + z) + y);
+  expect("modulated_rms_norm", wn::modulated_rms_norm(x, y, z, weight, eps), rms(x) * (1 + y) + z);
+  expect("channels_first_layer_norm", wn::channels_first_layer_norm(x, weight, bias, eps),
+         layer(x.mT()).mT());
+  expect("channels_first_rms_norm", wn::channels_first_rms_norm(x, weight, eps), rms(x.mT()).mT());
+  expect("batch_norm", wn::batch_norm(x, {}, {}, weight, bias, true, 0, eps, "relu", y),
+         (wn::batch_norm(x, {}, {}, weight, bias, true, 0, eps) + y).relu());
+  expect("gated_activation", wn::gated_activation(x, {}, "sigmoid", 0.5, 2, true),
+         x.slice(2, 0, 8, 2).clamp_max(0.5).sigmoid() * (x.slice(2, 1, 8, 2).clamp(-0.5, 0.5) + 2));
+
+  const auto quantized = wn::quantized_rms_norm(x, {8}, weight - 1, eps, y, 1, at::kChar);
+  expect("quantized_rms_norm", quantized.at(0) * quantized.at(1), rms(x + y), 0.03);
+  expect("quantized_rms_norm", quantized.at(2), x + y);
+  return names.c_str();
+}
