@@ -1,4 +1,4 @@
-// Counter-based random numbers. An element's depends only on the key, its row and its column, so
+// Counter-based random numbers. An element's depends only on the key and its index, so
 // any thread of any backend can make it, and backward can make it again.
 //
 // W is a 32-bit unsigned integer, a vector of them, or a tensor that acts as one.
@@ -16,27 +16,12 @@ WARPNORM_INLINE W scramble(W x) {
   return x ^ (x >> 16U);
 }
 
-// A row's own 64-bit key.
-template <typename W>
-struct RowKey {
-  W first{}, second{};
-
-  static WARPNORM_INLINE RowKey of(W key_low, W key_high, W row) {
-    return {scramble(scramble(row ^ key_low) + key_high),
-            scramble(scramble(row + key_high) ^ key_low)};
-  }
-
-  // 24 bits, which kUniformUnit scales exactly into [0, 1).
-  template <typename Columns>
-  WARPNORM_INLINE Columns draw(Columns column) const {
-    return scramble(scramble(column + first) ^ second) >> 8U;
-  }
-};
+// 24 bits, which kUniformUnit scales exactly into [0, 1), from the halves of an index and of a key.
+template <typename W, typename Key>
+WARPNORM_INLINE W random_bits(W index_low, W index_high, Key key_low, Key key_high) {
+  return scramble(scramble(index_low ^ key_low) + (index_high + key_high)) >> 8U;
+}
 
 inline constexpr double kUniformUnit = 0x1p-24;
-
-WARPNORM_INLINE RowKey<uint32_t> row_key(uint64_t key, int64_t row) {
-  return RowKey<uint32_t>::of(key, key >> 32U, row);
-}
 
 }  // namespace warpnorm

@@ -114,10 +114,13 @@ struct RowAt {
     return F::widen(F::narrow(x, args.types.narrowest), args.types.narrowest);
   }
   WARPNORM_DEVICE Values uniform() const {
-    const auto key = row_key(load(static_cast<const uint64_t*>(args.reads[kKey].data)), row);
+    using Acc = typename F::Acc;
+    const uint64_t key = load(static_cast<const uint64_t*>(args.reads[kKey].data));
+    const uint64_t first = row * args.width + column;  // A multiple of the pack's size.
     return pack_of<F::kSize>([&](int i) {
-      using Acc = typename F::Acc;
-      return static_cast<Acc>(key.draw(static_cast<uint32_t>(column) + i)) * Acc{kUniformUnit};
+      const uint32_t bits =
+          random_bits<uint32_t, uint32_t>(uint32_t(first) + i, first >> 32U, key, key >> 32U);
+      return static_cast<Acc>(bits) * Acc{kUniformUnit};
     });
   }
 };

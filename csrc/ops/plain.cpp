@@ -91,17 +91,12 @@ Tensor activate(const Tensor& x, Activation kind) {
   return result;
 }
 
-Tensor uniform(const Tensor& input, int64_t dims, const Tensor& key) {
-  const auto numbered = [&](c10::SymIntArrayRef shape) {
-    c10::SymInt count = 1;
-    for (const c10::SymInt& size : shape) count *= size;
-    return Words::wrapped(at::arange(count, at::device(input.device()).dtype(at::kLong)));
-  };
-  const c10::SymIntArrayRef shape = input.sym_sizes();
-  const Words rows{numbered(shape.slice(0, input.dim() - dims)).bits.unsqueeze(-1)};
-  const auto keys = RowKey<Words>::of(Words::wrapped(key), Words{key} >> 32U, rows);
-  const Tensor drawn = keys.draw(numbered(shape.slice(input.dim() - dims))).bits;
-  return drawn.view_symint(shape).to(accumulator_type(input.scalar_type())) * kUniformUnit;
+Tensor uniform(const Tensor& input, const Tensor& key) {
+  const Tensor index = at::arange(input.sym_numel(), at::device(input.device()).dtype(at::kLong));
+  const Words drawn = random_bits(Words::wrapped(index), Words{index} >> 32U, Words::wrapped(key),
+                                  Words{key} >> 32U);
+  return drawn.bits.view_symint(input.sym_sizes()).to(accumulator_type(input.scalar_type())) *
+         kUniformUnit;
 }
 
 }  // namespace warpnorm::ops::plain

@@ -26,8 +26,8 @@ Tensor unit_length(const Tensor& x, at::IntArrayRef dims);
 
 Tensor activate(const Tensor& x, Activation kind);
 
-// The numbers that kernels draw for each element of `input`, whose last `dims` make a row.
-Tensor uniform(const Tensor& input, int64_t dims, const Tensor& key);
+// The numbers that kernels draw for each element of `input`.
+Tensor uniform(const Tensor& input, const Tensor& key);
 
 // The policy of core/step.h on whole tensors. With it, a step's formulas are its plain definition.
 template <typename Acc>
@@ -60,7 +60,6 @@ struct At {
 
   Arguments args;
   std::array<Tensor, kReads> operands;
-  c10::SymInt dims;
   mutable Gradients gradients;
 
   template <typename Operand>
@@ -81,15 +80,13 @@ struct At {
     const ScalarType half = args.types.narrowest == DType::Float16 ? at::kHalf : at::kBFloat16;
     return x + (x.detach().to(half) - x.detach());
   }
-  Tensor uniform() const {
-    return plain::uniform(operands[kInput], dims.expect_int(), operands[kKey]);
-  }
+  Tensor uniform() const { return plain::uniform(operands[kInput], operands[kKey]); }
 };
 
 // Calls f(at) for a call.
 void with_at(const Call& call, Types types, const auto& f) {
   const auto with = [&]<typename Acc, bool Centered>() {
-    At<Acc, Centered> at{{.types = types}, call.operands, call.size, {}};
+    At<Acc, Centered> at{{.types = types}, call.operands, {}};
     describe_settings(at.args, call);
     f(at);
   };

@@ -98,7 +98,9 @@ def part_key(key: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
     index = 0
     for size, place, placement in zip(mesh.shape, mesh.get_coordinate() or (), layout, strict=True):
         index = index * size + (place if placement.is_shard() else 0)
-    return keys[index : index + 1] ^ index
+    return keys[index : index + 1] ^ (
+        index * 0x9E3779B97F4A7C15 % 2**63
+    )  # far apart in both halves
 
 
 def local_part(tensor: Tensor, placements: Layout) -> Tensor:

@@ -99,10 +99,7 @@ ROWS += [
 ]
 CHANNELS = [
     # Positions in two blocks, and more channels than one batch of loads.
-    *(
-        Case("channels_first_layer_norm", (3, 41, 104 + odd), dtype)
-        for dtype, odd in FORMATS
-    ),
+    *(Case("channels_first_layer_norm", (3, 41, 104 + odd), dtype) for dtype, odd in FORMATS),
     Case("channels_first_layer_norm", (4, 5, 24), FP32, far_from_zero),
     Case("channels_first_rms_norm", (2, 3, 40), BF16, dtypes={"weight": FP32}),
     Case("batch_norm_residual", (3, 6, 40), BF16),

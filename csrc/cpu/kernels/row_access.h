@@ -52,7 +52,7 @@ struct Row {
 
   Span<T> reads[kReads], writes[kGradients];
   Column columns[kOperands];
-  RowKey<uint32_t> key;
+  uint64_t key = 0, first_index = 0;
 
   Row() = default;
   Row(const RowArguments& args, int64_t row) {
@@ -63,7 +63,8 @@ struct Row {
       } else if constexpr (Operand::extent != Extent::Key) {
         reads[Operand::slot] = row_of<T>(operand, row);
       } else if (operand.data) {
-        key = row_key(*static_cast<const uint64_t*>(operand.data), row);
+        key = *static_cast<const uint64_t*>(operand.data);
+        first_index = row * args.width;
       }
     };
     Variant::Step::Operands::for_each(open);
@@ -135,10 +136,13 @@ struct RowAt {
   V round_to_half(V x) const { return Span<typename Variant::Storage>::round_to_half(x); }
 
   V uniform() const {
-    using Columns = Vec<uint32_t, kLanes<Acc> * 4>;
+    using Indices = Vec<uint32_t, kLanes<Acc> * 4>;
     using Integers = Vec<int32_t, kLanes<Acc> * 4>;
     static constexpr uint32_t kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const Columns bits = row.key.draw(load_lanes<Columns>(kIndex, Full{}) + uint32_t(i));
+    const uint64_t first = row.first_index + i;
+    const Indices low = load_lanes<Indices>(kIndex, Full{}) + uint32_t(first);
+    const Indices high = uint32_t(first >> 32U) - bit_cast<Indices>(low < uint32_t(first));
+    const Indices bits = random_bits(low, high, uint32_t(row.key), uint32_t(row.key >> 32U));
     return __builtin_convertvector(bit_cast<Integers>(bits), V) * Acc(kUniformUnit);
   }
 };

@@ -95,8 +95,7 @@ WARPNORM_INLINE V covered(V v, Full) {
 
 template <typename V>
 WARPNORM_INLINE V covered(V v, Part part) {
-  static constexpr Lane<V> kIndex[] = {0, 1, 2,  3,  4,  5,  6,  7,
-                                                                   8, 9, 10, 11, 12, 13, 14, 15};
+  static constexpr Lane<V> kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_lanes<V>(kIndex, Full{}) < static_cast<Lane<V>>(part.count) ? v : V{};
 }
 

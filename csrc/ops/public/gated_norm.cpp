@@ -30,7 +30,7 @@ Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, c10::SymIntArrayR
             .dtype = norm_dtype(false, input, out_dtype)};
   // The step alone would take a weight for each sample.
   OperandCheck("input", input).operand("weight", Extent::Column, call.operands[1], shape);
-  if (groups == 1) return run(call).output;
+  if (groups == 1) return in_format_of(input, run(call).output);
 
   TORCH_CHECK(groups > 0 && shape.size() == 1 && shape[0] % groups == 0,
               "warpnorm: cannot split normalized_shape ", shape, " into ", groups,
@@ -39,7 +39,7 @@ Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, c10::SymIntArrayR
   for (Tensor& operand : call.operands) {
     if (operand.defined()) operand = operand.unflatten_symint(-1, {groups, shape[0] / groups});
   }
-  return run(call).output.flatten(-2);
+  return in_format_of(input, run(call).output.flatten(-2));
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ Tensor modulate(bool centered, const Tensor& input, const Tensor& scale, const T
             .eps = eps,
             .dtype = norm_dtype(centered, input, out_dtype)};
   align_samples(input, call.operands[Scale::slot], call.operands[Shift::slot]);
-  return run(call).output;
+  return in_format_of(input, run(call).output);
 }
 
 Tensor modulated_layer_norm(const Tensor& input, const Tensor& scale, const OptionalTensor& shift,

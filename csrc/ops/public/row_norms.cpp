@@ -44,19 +44,21 @@ ScalarType norm_dtype(bool centered, const Tensor& input, std::optional<ScalarTy
   return autocast_dtype(centered ? "aten::layer_norm" : "aten::rms_norm", input);
 }
 
+Tensor in_format_of(const Tensor& input, const Tensor& result) {
+  const at::MemoryFormat format = memory_format(input);
+  const bool keeps = format != at::MemoryFormat::Contiguous && !transforms_active();
+  return keeps && result.defined() ? result.contiguous(format) : result;
+}
+
 namespace {
 
-// Results are contiguous, as torch's are, but channels-last input keeps its format.
 Pair run_keeping_format(Call& call) {
-  const at::MemoryFormat format = memory_format(call.input());
-  if (format == at::MemoryFormat::Contiguous || transforms_active()) {
-    Results results = run(call);
-    return {std::move(results.output), std::move(results.summed)};
-  }
+  const Tensor& input = call.input();
   const int64_t dims = call.size.expect_int();
-  if (dims != call.input().dim() - 1 || call.operands[kKey].defined()) {
-    const auto [output, summed, stats] = run(call);
-    return {output.contiguous(format), summed.defined() ? summed.contiguous(format) : summed};
+  if (dims != input.dim() - 1 || memory_format(input) == at::MemoryFormat::Contiguous ||
+      transforms_active() || call.operands[kKey].defined()) {
+    const Results results = run(call);
+    return {in_format_of(input, results.output), in_format_of(input, results.summed)};
   }
   // A whole sample is a row in either order, so it can be read in place. Only dropout could tell.
   check_forward(call);

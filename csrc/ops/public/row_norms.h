@@ -13,6 +13,9 @@ double rms_eps(const Tensor& input, std::optional<double> eps);
 // torch's rms_norm, unlike its other norms, takes a weight of any real type.
 Tensor rms_weight(const Tensor& input, const OptionalTensor& weight);
 
+// Results are contiguous, as torch's are, but channels-last input keeps its format.
+Tensor in_format_of(const Tensor& input, const Tensor& result);
+
 // What was asked for, or else what torch's own norm would return.
 ScalarType norm_dtype(bool centered, const Tensor& input, std::optional<ScalarType> out_dtype = {});
 
