@@ -19,14 +19,14 @@ WARPNORM_DEVICE GroupStats<Acc> stats_from(const ChannelArguments& args, const C
 }
 
 // map(i) is the ChannelMap of element i of the pack.
-template <typename F, typename Formula, typename MapOf>
+template <typename F, bool InputAlone = false, typename Formula, typename MapOf>
 WARPNORM_DEVICE void write_output(const ChannelArguments& args, Formula formula, int64_t offset,
                                   const typename F::Raw& raw, MapOf&& map) {
   const auto x = F::widen(raw, args.reads[kInput].dtype);
   const auto z = pack_of<F::kSize>(
       [&](int i) { return map(i).template apply<Math<typename F::Acc>>(x[i] - map(i).pivot); });
   write_values<F>(args.writes[kOutput], offset,
-                  ChannelNorm::finish(PackAt<F, false>{args, offset}, formula, z));
+                  ChannelNorm::finish(PackAt<F, false, InputAlone>{args, offset}, formula, z));
 }
 
 template <typename F>
@@ -71,9 +71,14 @@ __global__ void __launch_bounds__(kContiguousThreads, kForwardThreads / kContigu
   if (phase == Phase::Both && threadIdx.x == 0) store(saved, stats);
 
   const int64_t first_channel = slice.series * plan.series_channels % args.channels;
-  ChannelMap<Acc> map = map_of(args, stats, first_channel);
+  if (plan.series_channels > 1) {  // Then it is a group, which takes no further operand.
+    return for_each_step(args, stream, [&](auto formula, const auto& at, const auto& raw) {
+      const auto map = map_of(args, stats, first_channel + at.run());
+      write_output<F, true>(args, formula, at.offset(), raw, [&](int) { return map; });
+    });
+  }
+  const auto map = map_of(args, stats, first_channel);
   for_each_step(args, stream, [&](auto formula, const auto& at, const auto& raw) {
-    if (plan.series_channels > 1) map = map_of(args, stats, first_channel + at.run());
     write_output<F>(args, formula, at.offset(), raw, [&](int) { return map; });
   });
 }

@@ -25,7 +25,7 @@ WARPNORM_DEVICE void for_each_step(const ChannelArguments& args, Steps&& stream,
 }
 
 // The `at` of core/step.h, for one pack.
-template <typename F, bool Writes>
+template <typename F, bool Writes, bool InputAlone = false>
 struct PackAt {
   using Math = typename F::Math;
 
@@ -34,7 +34,7 @@ struct PackAt {
 
   template <typename Operand>
   WARPNORM_DEVICE bool has(Operand) const {
-    return args.reads[Operand::slot].data;
+    return !InputAlone && args.reads[Operand::slot].data;
   }
   template <typename Operand>
   WARPNORM_DEVICE typename F::Values read(Operand) const {

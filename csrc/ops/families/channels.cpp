@@ -22,6 +22,8 @@ class ChannelGeometry final : public Geometry {
     TORCH_CHECK(call.form != Form::Given || given(kGradOutput) ||
                     (given(GivenMean::slot) && given(GivenVariance::slot)),
                 "warpnorm: running_mean and running_var must be given in evaluation mode");
+    TORCH_CHECK(call.form != Form::Group || !given(Shortcut::slot),
+                "warpnorm: a group norm takes no residual");
     return input.sym_sizes().slice(1, 1);
   }
 
