@@ -31,6 +31,7 @@ extern "C" const char* mismatches() {
   expect("channels_first_layer_norm", wn::channels_first_layer_norm(x, weight, bias, eps),
          layer(x.mT()).mT());
   expect("channels_first_rms_norm", wn::channels_first_rms_norm(x, weight, eps), rms(x.mT()).mT());
+  expect("channels_first_rms_norm", wn::channels_first_rms_norm(x, {}, 100, true), x / 10);
   expect("batch_norm", wn::batch_norm(x, {}, {}, weight, bias, true, 0, eps, "relu", y),
          (wn::batch_norm(x, {}, {}, weight, bias, true, 0, eps) + y).relu());
   expect("gated_activation", wn::gated_activation(x, {}, "sigmoid", 0.5, 2, true),

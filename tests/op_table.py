@@ -200,6 +200,14 @@ OPS = [
     Op("swiglu_packed", "swiglu", "pointwise", "gate"),
     Op("geglu", "geglu", "pointwise", "gate up"),
 ]
+# About half of the positions have a mean square below this eps.
+FLOORED = Op(
+    "channels_first_rms_norm_floor",
+    "channels_first_rms_norm",
+    "channel",
+    "input weight",
+    {"eps": 2.0, "eps_is_floor": True},
+)
 # Tests ask for these by name: the first two draw random numbers, and the last has no gradient.
 # These chances scale by powers of two, so that the reference rounds the sum as a kernel must.
 DROPPING = [
@@ -213,7 +221,7 @@ DROPPING = [
     Op("add_rms_norm_dropout_alone", "add_rms_norm", "row", "input weight", {"dropout": 0.5}),
 ]
 QUANTIZED = Op("quantized_rms_norm", "quantized_rms_norm", "row", "input weight")
-OP = {op.name: op for op in [*OPS, *DROPPING, QUANTIZED]}
+OP = {op.name: op for op in [*OPS, FLOORED, *DROPPING, QUANTIZED]}
 
 
 def family(*names):

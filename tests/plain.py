@@ -41,6 +41,10 @@ def _row_norm(call):
 
 
 def _channels_first(call):
+    if call.arguments.get("eps_is_floor"):
+        x, size = call["input"].movedim(1, -1), call["input"].shape[1] ** 0.5
+        y = size * torch.nn.functional.normalize(x, dim=-1, eps=size * call["eps"] ** 0.5)
+        return ((y * call.tensors.get("weight", 1)).movedim(-1, 1),)
     (y,) = _row_norm(call.replace(input=call["input"].movedim(1, -1)))
     return (y.movedim(-1, 1),)
 

@@ -115,7 +115,7 @@ def geglu(gate, up=None, approximate="none"):
 # ---- What all norms share ----
 
 
-def _standardize(x, axes, eps, centered=True):
+def _standardize(x, axes, eps, centered=True, eps_is_floor=False):
     """Returns xhat, and the function from its gradient to x's."""
 
     def mean(a):
@@ -124,9 +124,11 @@ def _standardize(x, axes, eps, centered=True):
     if centered:
         x = x - mean(x)
         x = x - mean(x)  # What the first subtraction's rounding left.
-    rstd = 1 / np.sqrt(mean(x * x) + eps)
+    variance = mean(x * x)
+    rstd = 1 / np.sqrt(np.maximum(variance, eps) if eps_is_floor else variance + eps)
     xhat = x * rstd
-    return xhat, lambda g: rstd * (g - centered * mean(g) - xhat * mean(g * xhat))
+    follows_x = variance >= eps if eps_is_floor else 1
+    return xhat, lambda g: rstd * (g - centered * mean(g) - follows_x * xhat * mean(g * xhat))
 
 
 def _affine(xhat, to_input, weight, bias, axes, activation=None, residual=None):
@@ -243,10 +245,9 @@ def quantized_rms_norm(input, normalized_shape, *, dtype, residual=None, **optio
         outputs, _ = rms_norm(input, normalized_shape, **options)
     else:
         outputs, _ = add_rms_norm(input, residual, normalized_shape=normalized_shape, **options)
-    leading = input.shape[: input.ndim - len(normalized_shape)]
-    normed = outputs.pop("output").reshape(*leading, math.prod(normalized_shape))
-    scale = np.abs(normed).max(-1, keepdims=True) / {"int8": 127, "float8_e4m3fn": 448}[dtype]
-    steps = (normed / scale).reshape(input.shape)
+    normed, axes = outputs.pop("output"), tuple(range(-len(normalized_shape), 0))
+    scale = np.abs(normed).max(axes, keepdims=True) / {"int8": 127, "float8_e4m3fn": 448}[dtype]
+    steps = normed / scale
     return outputs | {"q": round_to(steps, dtype), "scale": scale, "steps": steps}, None
 
 
@@ -261,8 +262,8 @@ def channels_first_layer_norm(input, weight=None, bias=None, eps=1e-5):
     return _affine(*_standardize(input, (1,), eps), weight, bias, _all_but(input, 1))
 
 
-def channels_first_rms_norm(input, weight=None, *, eps):
-    xhat, to_input = _standardize(input, (1,), eps, centered=False)
+def channels_first_rms_norm(input, weight=None, *, eps, eps_is_floor=False):
+    xhat, to_input = _standardize(input, (1,), eps, centered=False, eps_is_floor=eps_is_floor)
     return _affine(xhat, to_input, weight, None, _all_but(input, 1))
 
 

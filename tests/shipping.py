@@ -90,8 +90,10 @@ VARIANTS = [
     OP["gated_rms_norm"].using("input gate", kind="sigmoid", normalized_shape=(5, 37)),
     OP["modulated_layer_norm"].using("input scale"),
     OP["batch_norm_residual"].using(training=False, activation="relu"),
+    OP["channels_first_rms_norm_floor"],
     OP["gated_activation"].using(limit=0.5),
     QUANTIZED.using("input weight residual", dtype=torch.int8, weight_offset=1.0),
+    QUANTIZED.using(dtype=torch.int8, normalized_shape=(5, 37)),
 ]
 
 

@@ -25,6 +25,7 @@ VARIANTS = [
     OP["add_layer_norm"].using("input weight"),
     OP["gated_rms_norm"].using("input gate", kind="sigmoid", groups=3, eps=0.3),
     OP["modulated_rms_norm"].using("input scale"),
+    OP["channels_first_rms_norm_floor"],
     OP["gated_activation"].using(kind="sigmoid", limit=1.0),
 ]
 

@@ -97,10 +97,7 @@ OUR_OWN = [
     mistake("add_layer_norm", "residual", "5, 37", "3, 5, 37", residual=ones(5, 37)),
     mistake("add_rms_norm", "residual", "5, 3, 37", residual=ones(5, 3, 37)),
     mistake("add_rms_norm", "double|float64", residual=ones(3, 5, 37).double()),
-    mistake("add_layer_norm", "dropout", "-0.1", dropout=-0.1),
     mistake("add_layer_norm_dropout", "weight", "36", "37", weight=ones(36)),
-    mistake("add_rms_norm", "dropout", "1.5", dropout=1.5),
-    mistake("add_rms_norm", "dropout", "nan", dropout=torch.nan),
     mistake("gated_rms_norm", "gate", "3, 1, 37", "3, 5, 37", gate=ones(3, 1, 37)),
     mistake("gated_rms_norm", "double|float64", gate=ones(3, 5, 37).double()),
     mistake("gated_rms_norm", "weight", "36", "37", weight=ones(36)),
@@ -160,6 +157,12 @@ OUR_OWN = [
 @pytest.mark.parametrize(("op", "arguments", "mentions"), OUR_OWN)
 def test_a_mistake_in_what_torch_lacks(device, op, arguments, mentions):
     assert_refused(spoil(op, arguments, device), RuntimeError, mentions)
+
+
+@pytest.mark.parametrize("p", [-0.1, 1.5, torch.nan])
+@pytest.mark.parametrize("op", rows("add_layer_norm", "add_rms_norm"))
+def test_a_chance_of_dropout_out_of_range(op, p):
+    assert_refused(op.call().replace(dropout=p), ValueError, ["dropout", str(p)])
 
 
 @pytest.mark.parametrize("dim", [3, -4])

@@ -277,7 +277,10 @@ def test_batch_norm_adds_a_residual_before_its_activation(backend, kind, trainin
 
 
 @FORMATS
-@pytest.mark.parametrize("op", rows("channels_first_layer_norm", "channels_first_rms_norm"))
+@pytest.mark.parametrize(
+    "op",
+    rows("channels_first_layer_norm", "channels_first_rms_norm", "channels_first_rms_norm_floor"),
+)
 def test_channels_first_norms_of_any_rank_and_width(backend, op, arrange):
     shapes = [(9, 38), (3, 6, 33), (2, 96, 8, 8), (2, 130, 1, 5), (1, 8, 37, 29), (1, 1536, 2, 3)]
     shapes += [(2, 10, 3, 4, 5), (2, 7, 2, 3, 1, 3), (2, 384, 1, 1), (1, 5000, 3)]
@@ -295,6 +298,13 @@ def test_large_images_with_a_residual_or_a_norm_per_position(native_backend, op,
     for shape, dtype in [((1, 6, 181, 183), torch.float32), ((37, 40, 9, 9), torch.bfloat16)]:
         call = op.call(shape, dtype, native_backend.device)
         parity.check(call.map(arrange, ["input", "residual"]))
+
+
+@FORMATS
+def test_the_floor_of_f_normalize_holds_only_below_itself(backend, arrange):
+    call = OP["channels_first_rms_norm_floor"].using(eps=1e-24 / 6).call(device=backend.device)
+    for magnitude in (0, 1e-25, 1e-15, 3e-13, 1e-9, 1e15):
+        parity.check(call.replace(input=arrange(call.input * magnitude)), floor=0)
 
 
 @pytest.mark.parametrize("momentum", [0.0, 0.3, 1.0])

@@ -192,9 +192,8 @@ def test_int8_feeds_int_mm(device):
 @pytest.mark.parametrize("name", WITH_RESIDUAL.tensors.split())
 def test_asking_for_a_gradient_is_an_error(device, name, dtype):
     call = WITH_RESIDUAL.using(dtype=dtype).call(device=device)
-    for result in (1, 2) if name != "weight" else (1,):
-        with pytest.raises(RuntimeError, match="quantized_rms_norm"):
-            call.map(lambda x: x.detach().requires_grad_(), [name])()[result].sum().backward()
+    with pytest.raises(RuntimeError, match="quantized_rms_norm"):
+        call.map(lambda x: x.detach().requires_grad_(), [name])()
     with pytest.raises(RuntimeError, match="quantized_rms_norm"), forward_ad.dual_level():
         call.map(lambda x: forward_ad.make_dual(x, torch.ones_like(x)), [name])()
     with pytest.raises(RuntimeError, match="quantized_rms_norm"):

@@ -9,7 +9,7 @@ import parity
 import plain
 import reference
 import warpnorm
-from op_table import DROPPING, HALF_DTYPES, KINDS, OP, OPS, family
+from op_table import DROPPING, FLOORED, HALF_DTYPES, KINDS, OP, OPS, family
 
 
 def test_the_table_has_a_row_for_every_op():
@@ -22,6 +22,7 @@ def test_the_table_has_a_row_for_every_op():
     [
         *OPS,
         *DROPPING,
+        FLOORED,
         *[OP["activation"].using(kind=kind) for kind in KINDS],
         *[OP["gated_rms_norm"].using(groups=4, gate_first=first) for first in (False, True)],
         OP["gated_activation"].using(limit=1.0, up_offset=-2.0),

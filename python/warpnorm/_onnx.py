@@ -51,9 +51,10 @@ def _last_dims(shape: Sequence[int]) -> list[int]:
     return list(range(-len(shape), 0))
 
 
-def _over_rms(x: Tensor, dims: list[int], eps: float | None) -> Tensor:
+def _over_rms(x: Tensor, dims: list[int], eps: float | None, floor: bool = False) -> Tensor:
     eps = torch.finfo(x.dtype).eps if eps is None else eps
-    return x / (x.pow(2).mean(dims, keepdim=True) + eps).sqrt()
+    mean_square = x.pow(2).mean(dims, keepdim=True)
+    return x / (mean_square.clamp(min=eps) if floor else mean_square + eps).sqrt()
 
 
 def _rounded(x: Tensor, out_dtype: torch.dtype | None, *operands: Tensor | None) -> Tensor:
@@ -192,11 +193,11 @@ def quantized_rms_norm(
         dtype = torch.float8_e4m3fn
     x = input if residual is None else _sum(input, residual)
     normed = rms_norm(x, normalized_shape, weight, eps, weight_offset, False, torch.float32)
-    rows = normed.flatten(-len(normalized_shape))
-    scale = rows.abs().amax(-1, keepdim=True) / _LARGEST[dtype]
+    dims = _last_dims(normalized_shape)
+    scale = normed.abs().amax(dims, keepdim=True) / _LARGEST[dtype]
     # A runtime's maximum may pass over NaN, and its sum cannot.
-    scale = scale.clamp(min=torch.finfo(torch.float32).tiny) + (rows * 0).sum(-1, keepdim=True)
-    q = _quantized((rows / scale).reshape(x.shape), dtype)
+    scale = scale.clamp(min=torch.finfo(torch.float32).tiny) + (normed * 0).sum(dims, keepdim=True)
+    q = _quantized(normed / scale, dtype)
     return [q, scale] if residual is None else [q, scale, x]
 
 
@@ -207,10 +208,12 @@ def channels_first_layer_norm(
     return output.transpose(1, -1).contiguous()
 
 
-def channels_first_rms_norm(input: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+def channels_first_rms_norm(
+    input: Tensor, weight: Tensor | None, eps: float | None, eps_is_floor: bool
+) -> Tensor:
     if weight is not None:
         weight = weight.reshape(-1, *[1] * (input.dim() - 2))
-    return _cast(_affine(_over_rms(_wide(input), [1], eps), weight), input.dtype)
+    return _cast(_affine(_over_rms(_wide(input), [1], eps, eps_is_floor), weight), input.dtype)
 
 
 def group_norm(

@@ -296,17 +296,22 @@ def channels_first_layer_norm(
 
 
 def channels_first_rms_norm(
-    input: Tensor, weight: Tensor | None = None, eps: float | None = None
+    input: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    eps_is_floor: bool = False,
 ) -> Tensor:
     """``x / sqrt(mean(x²) + eps) * weight`` over dimension 1 of ``[N, C, ...]``.
 
-    ``eps`` is as for :func:`rms_norm`, and layouts as for :func:`channels_first_layer_norm`.
+    ``eps`` is as for :func:`rms_norm`, and layouts as for :func:`channels_first_layer_norm`. With
+    ``eps_is_floor`` the divisor is ``sqrt(max(mean(x²), eps))``, as in ``F.normalize``.
 
     >>> warpnorm.channels_first_rms_norm(torch.tensor([[[1.0, 70.0], [7.0, 10.0]]]))
     tensor([[[0.2000, 1.4000],
              [1.4000, 0.2000]]])
     """
-    return _ops(input, weight).channels_first_rms_norm(input, weight, eps)
+    return _ops(input, weight).channels_first_rms_norm(input, weight, eps, eps_is_floor)
 
 
 def group_norm(

@@ -77,7 +77,6 @@ def test_a_sum_of_mixed_types_gives_the_same_bits(op, name, out_dtype, backend):
 
 @pytest.mark.parametrize("op", [op for op in OPS + DROPPING if op.family != "weight"], ids=str)
 def test_each_ops_output_is_not_kept(op):
-    op = op.using("input scale weight") if op.name == "modulated_rms_norm" else op  # See below.
     call = op.call((8, 128, 256)).with_leaves()
     probe = torch.ones(256, requires_grad=True)
 
@@ -100,23 +99,6 @@ def test_a_modulation_by_slices_of_one_projection_is_made_again(tokens):
     both_ways(lambda context: torch.autograd.grad(forward(context), [condition, probe]))
     kept = [bytes_kept(partial(forward, c)) for c in (contextlib.nullcontext, warpnorm.recompute)]
     assert kept[0] - kept[1] > 0.85 * x.nbytes
-
-
-@pytest.mark.parametrize(
-    ("op", "name"),
-    [
-        (OP["modulated_rms_norm"], "shift"),
-        (OP["batch_norm_residual"].using(activation=None), "residual"),
-    ],
-    ids=str,
-)
-def test_a_term_that_backward_does_not_read_is_not_held_for_a_replay(op, name):
-    call = op.call((8, 16, 256)).with_leaves()
-
-    def forward():
-        return call.map(torch.clone, [name])()[0].sum()
-
-    assert bytes_kept(warpnorm.recompute()(forward)) < bytes_kept(forward) + call.input.nbytes / 8
 
 
 def llama(**config):

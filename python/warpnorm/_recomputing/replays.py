@@ -1,8 +1,4 @@
-"""For each op, the call that gives its output's very bits again and changes nothing.
-
-An op has no replay where that would need a full-size tensor which backward does not: holding it
-would cost what dropping the output saves.
-"""
+"""For each op, the call that gives its output's very bits again and changes nothing."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from warpnorm._recomputing.scope import Scope, Small
-from warpnorm._torch_internals import base_of
 
 # The positions of an op's full-size operands, where the input is not the only one.
 _FULL_SIZE = {
@@ -50,12 +45,7 @@ class Recording:
                 return None
             name, args = name.removeprefix("add_"), (summed, *args[2:-2], result.dtype)
         elif name.startswith("modulated_"):
-            input, scale, shift = args[:3]
-            full_size += tuple(i for i in (1, 2) if _is_large(args[i], input))
-            if 2 in full_size and not (1 in full_size and base_of(shift) is base_of(scale)):
-                return None
-        elif name == "batch_norm" and args[8] is None and args[9] is not None:
-            return None  # Only an activation's slope depends on the residual.
+            full_size += tuple(i for i in (1, 2) if _is_large(args[i], input=args[0]))
         elif name in ("batch_norm", "instance_norm") and args[5]:  # On the input's statistics.
             args = (args[0], None, None, *args[3:])
         operands = [
