@@ -60,6 +60,7 @@ struct At {
 
   Arguments args;
   std::array<Tensor, kReads> operands;
+  Tensor drawn;  // If present, it stands for the random numbers.
   mutable Gradients gradients;
 
   template <typename Operand>
@@ -80,13 +81,13 @@ struct At {
     const ScalarType half = args.types.narrowest == DType::Float16 ? at::kHalf : at::kBFloat16;
     return x + (x.detach().to(half) - x.detach());
   }
-  Tensor uniform() const { return plain::uniform(operands[kInput], operands[kKey]); }
+  Tensor uniform() const { return drawn.defined() ? drawn : plain::uniform(operands[kInput], operands[kKey]); }
 };
 
 // Calls f(at) for a call.
 void with_at(const Call& call, Types types, const auto& f) {
   const auto with = [&]<typename Acc, bool Centered>() {
-    At<Acc, Centered> at{{.types = types}, call.operands, {}};
+    At<Acc, Centered> at{{.types = types}, call.operands, {}, {}};
     describe_settings(at.args, call);
     f(at);
   };

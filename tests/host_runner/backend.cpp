@@ -27,7 +27,7 @@ void declare(Role role, const Array& array, int64_t elements, Use use = Use::Oth
 
 void declare_rows(Role role, const Rows& rows, int64_t count, int64_t width) {
   const int64_t size = size_of(rows.dtype);
-  const Use use = rows.extent == Extent::Element ? Use::Data : Use::Other;
+  const Use use = rows.extent == warpnorm::Extent::Element ? Use::Data : Use::Other;
   allow(rows.data, (rows.offset(count - 1) + width) * size, use, role);
   for (int64_t row = 0; role == kWrite && row < count; ++row) {
     poison(static_cast<char*>(rows.data) + rows.offset(row) * size, width * size);
@@ -45,8 +45,8 @@ void declare(const Arguments& args, int64_t columns, int64_t stats, const auto& 
     for (int slot = 0; slot < std::ssize(operands); ++slot) {
       const Rows& operand = operands[slot];
       if (!operand.data) continue;
-      if (operand.extent == Extent::Column || operand.extent == Extent::Key) {
-        declare(role, operand, operand.extent == Extent::Key ? 1 : columns);
+      if (operand.extent == warpnorm::Extent::Column || operand.extent == warpnorm::Extent::Key) {
+        declare(role, operand, operand.extent == warpnorm::Extent::Key ? 1 : columns);
       } else {
         with_rows(role, slot, operand);
       }

@@ -1,7 +1,10 @@
 // Norms over the last `size` dimensions.
+#include <ATen/ops/ones_like.h>
+
 #include <numeric>
 
 #include "ops/allocation.h"
+#include "ops/fused.h"
 #include "ops/layouts.h"
 #include "ops/plain.h"
 #include "ops/runtime.h"
@@ -34,6 +37,15 @@ Results plain_quantised(const Tensor& y, at::IntArrayRef dims, ScalarType dtype,
   const Tensor scaled = y / scale;
   return {(code == DType::Int8 ? scaled.round() : scaled).to(dtype), std::move(summed),
           scale.flatten(-std::ssize(dims))};
+}
+
+// 1 where forward's kernel kept an element, and 0 elsewhere. Only it knows a DTensor's mask.
+Tensor kept_by_kernel(Call call) {
+  const Tensor ones = at::ones_like(call.input().detach(), {}, at::MemoryFormat::Contiguous);
+  call.operands = {ones, {}, {}, {}, call.operands[kKey]};
+  call.options[kKeepScale] = 1;
+  call.dtype = ones.scalar_type();
+  return plain::widen(dispatch_forward(call, false).summed);
 }
 
 class RowGeometry final : public Geometry {
@@ -115,6 +127,7 @@ Gradients plain_sum_backward(const Call& call, const Tensor& grad) {
   visit_step<Family::Rows>(call.step, [&]<typename Step>(Step) {
     if constexpr (Step::kSums) {
       plain::with_at(call, {}, [&](auto& at) {
+        if (call.operands[kKey].defined()) at.drawn = kept_by_kernel(call);
         Step::source_backward(at, grad);
         gradients = at.gradients;
       });
