@@ -20,9 +20,11 @@ inline constexpr int kOptions = 4;
 struct Number {
   double wide = 0;
   float narrow = 0;
+  bool nonzero = false;
 
   Number() = default;
-  WARPNORM_INLINE Number(double value) : wide(value), narrow(static_cast<float>(value)) {}
+  WARPNORM_INLINE Number(double value)
+      : wide(value), narrow(static_cast<float>(value)), nonzero(value != 0) {}
 
   template <typename Acc>
   WARPNORM_INLINE Acc as() const {

@@ -36,6 +36,7 @@ void plan_channels_last(ChannelPlan& plan, const ChannelArguments& args, int res
   }
   plan.tiles = ceil_div(packs, columns);
   plan.columns = std::min(packs, ceil_div(packs, 2 * plan.tiles) * 2);
+  plan.column_share = ceil_div(1 << 16, plan.columns);
   plan.lanes = std::min<int64_t>(kBlockThreads / plan.columns, args.positions);
   plan.step_stride = plan.lanes * args.channels;
 

@@ -30,6 +30,7 @@ struct ChannelPlan {
   // Channels-last: a block takes one slice of one of the tiles across the channels.
   int64_t tiles = 0;
   int columns = 0;          // Packs across a tile.
+  int column_share = 0;     // 2^16 / columns, rounded up: it divides a thread's index exactly.
   int lanes = 0;            // Threads that share a column's positions.
   int64_t step_stride = 0;  // Elements from one position of a lane to its next.
   int log2_mergers = 0;     // Of the threads that merge one channel's lanes.

@@ -29,7 +29,7 @@ struct ChannelsLastSlice {
     slice = outer - sample * plan.slices;
     first_partial = series(args, 0) * plan.slices + slice;
     length = slice_length(plan, slice);
-    lane = threadIdx.x / plan.columns;
+    lane = threadIdx.x * plan.column_share >> 16;
     column = threadIdx.x - lane * plan.columns;
   }
 

@@ -68,7 +68,7 @@ class Couples {
   const RowTile& tile_;
   bool paired_;
   Array input_, partner_;
-  typename RowTile::Raws inputs_ = {}, partners_ = {};
+  typename RowTile::Raws inputs_ = {}, partners_;
 };
 
 // Calls visit(formula, pack) for each pack of a tile.

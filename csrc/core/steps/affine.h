@@ -30,7 +30,7 @@ struct Affine : RowStep {
     if constexpr (At::kCentered) {
       return At::Math::fma(xhat, at.read(W{}), at.read(Bias{}));
     } else {
-      if (at.args.options[kRoundBeforeScale].narrow != 0) xhat = at.round_to_half(xhat);
+      if (at.args.options[kRoundBeforeScale].nonzero) xhat = at.round_to_half(xhat);
       return xhat * at.read(W{});
     }
   }
@@ -51,7 +51,7 @@ WARPNORM_INLINE bool has_plain_columns(const RowArguments& args) {
     return args.reads[slot].data && args.reads[slot].dtype == args.types.narrowest;
   };
   return plain(Weight::slot) && (!args.centered || plain(Bias::slot)) &&
-         args.options[kWeightOffset].wide == 0;
+         !args.options[kWeightOffset].nonzero;
 }
 
 struct ChannelsFirstNorm : Affine<> {

@@ -38,7 +38,7 @@ struct ChannelNorm {
   static WARPNORM_INLINE ValueAt<At> finish_backward(const At& at, Formula formula, ValueAt<At> z,
                                                      ValueAt<At> grad) {
     grad = At::Math::differentiate(formula, joined(at, z), grad);
-    at.gradient(Shortcut{}, grad);
+    if (at.has(Shortcut{})) at.gradient(Shortcut{}, grad);
     return grad;
   }
 
