@@ -1,7 +1,7 @@
-"""Measures how many of transformers' RMSNorm and LayerNorm classes `warpnorm.patch` fuses.
+"""Measures how many of a library's RMSNorm and LayerNorm classes `warpnorm.patch` fuses.
 
 Each fused class is then compared with its unpatched self, through the public API alone, on
-random inputs and weights. Exits with 1 on a wrong match or under 80%.
+random inputs and weights. Exits with 1 on a wrong match, or if transformers is under 97%.
 """
 
 import argparse
@@ -12,24 +12,31 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpnorm
 
-TARGET = 0.8
+SOURCES = {
+    "transformers": ["models/*/modeling_*.py"],
+    "timm": ["layers/*.py", "models/*.py"],
+    "diffusers": ["models/**/*.py"],
+}
+TARGETS = {"transformers": 0.97}
 WIDTH = 96
 NEVER_RAN = "could not be checked: the original takes none of the inputs"
 
 # Gated, adaptive and grouped forms count too. Whole layers that merely contain a norm do not.
 NORM_CLASS = re.compile(
-    r"^class (\w*(?:RMSNorm|RmsNorm|LayerNorm|L2Norm)(?:Gated|Zero\w*|1P|2d)?)\(", re.MULTILINE
+    r"^class (\w*(?:RMS_?[Nn]orm|RmsNorm|LayerNorm|L2Norm)"
+    r"(?:Gated|Zero\w*|Continuous|1P|Exp|Act|2d|Fp32|NoBias)*)\(",
+    re.MULTILINE,
 )
 WHOLE_LAYER = re.compile("StableLayerNorm|ConvDropout")
 
@@ -51,12 +58,12 @@ class AnyConfig(SimpleNamespace):
         return 3e-5 if "eps" in name else "silu" if "act" in name else WIDTH
 
 
-def norm_classes() -> Iterator[tuple[str, str]]:
-    root = Path(transformers.__file__).parent
-    for path in sorted(root.glob("models/*/modeling_*.py")):
+def norm_classes(library: str) -> Iterator[tuple[str, str]]:
+    root = Path(str(importlib.import_module(library).__file__)).parent
+    for path in sorted(path for pattern in SOURCES[library] for path in root.glob(pattern)):
         for name in NORM_CLASS.findall(path.read_text(encoding="utf-8")):
-            if not WHOLE_LAYER.search(name):
-                yield f"transformers.models.{path.parent.name}.{path.stem}", name
+            if not WHOLE_LAYER.search(name) and not name.startswith("Flax"):
+                yield ".".join(path.relative_to(root.parent).with_suffix("").parts), name
 
 
 def construct(cls: type[nn.Module]) -> nn.Module:
@@ -73,8 +80,17 @@ def construct(cls: type[nn.Module]) -> nn.Module:
     except TypeError:  # It passes its arguments on to torch's LayerNorm, or wants a shape.
         module = cls((WIDTH,))
     for tensor in module.parameters():
-        nn.init.normal_(tensor)
+        nn.init.normal_(tensor, std=tensor.size(-1) ** -0.5 if tensor.ndim == 2 else 1)
     return module
+
+
+class Call(NamedTuple):
+    input: Tensor
+    others: dict[str, Tensor]  # Such as a gate, or what an adaptive norm is conditioned on.
+
+    def to(self, dtype: torch.dtype) -> "Call":
+        others = {k: v.to(dtype) if v.is_floating_point() else v for k, v in self.others.items()}
+        return Call(self.input.to(dtype), others)
 
 
 def inputs() -> Iterator[Tensor]:
@@ -84,83 +100,109 @@ def inputs() -> Iterator[Tensor]:
     yield rows
     yield rows.transpose(0, 1)
     yield torch.randn(5, WIDTH)
-    yield torch.randn(2, WIDTH, 11)  # These two serve channels-first classes.
+    yield torch.randn(2, WIDTH, 11)  # These three serve channels-first classes.
     yield torch.randn(2, WIDTH, 2, 11)
+    yield torch.randn(2, WIDTH, 2, 11).contiguous(memory_format=torch.channels_last)
     yield torch.randn(2, 3, 2, WIDTH)
 
 
-def outcome(module: nn.Module, input: Tensor, autocast: bool) -> list[Tensor | None] | None:
-    """The output and every gradient, or None if the module refuses the input."""
-    input = input.detach().requires_grad_()
+def calls(module: nn.Module) -> Iterator[Call]:
+    """Those that the module takes: its required arguments, and each optional one in turn."""
     parameters = list(inspect.signature(module.forward).parameters.values())[1:]
-    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    further = [input.detach().flip(-1)] * len(required)  # Such as a gate.
+    named = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+    required = [p.name for p in named if p.default is p.empty]
+    choices = [required, *([*required, p.name] for p in named if p.default is None)]
+    for input in inputs():
+        like, by_sample = torch.randn_like(input), torch.randn(len(input), WIDTH)
+        kinds = (like, by_sample, by_sample[:, None], torch.zeros(len(input), 1, dtype=torch.long))
+        for names in choices:
+            for last in kinds if names else [like]:
+                call = Call(input, dict.fromkeys(names, like) | dict.fromkeys(names[-1:], last))
+                with suppress(Exception):
+                    module(call.input.clone(), **call.others)
+                    yield call
+
+
+def outcome(module: nn.Module, call: Call, autocast: bool) -> tuple[Any, Any] | None:
+    """The outputs and every gradient, or None if the module refuses the call."""
+    input, *others = (
+        each.detach().requires_grad_(each.is_floating_point())
+        for each in (call.input, *call.others.values())
+    )
     try:
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            output = module(input, *further)
+            result = module(input, **dict(zip(call.others, others, strict=True)))
     except (RuntimeError, AssertionError, ValueError):
         return None
-    cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
-    wrt = [input, *(each for each in module.parameters() if each.requires_grad)]
-    return [output, *torch.autograd.grad(output, wrt, cotangent.to(output), allow_unused=True)]
+    outputs = result if isinstance(result, tuple) else [result]
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [torch.randn(each.shape, generator=generator).to(each) for each in outputs]
+    wrt = [each for each in (input, *others, *module.parameters()) if each.requires_grad]
+    return outputs, torch.autograd.grad(outputs, wrt, cotangents, allow_unused=True)
 
 
-def distance(got: Tensor, expected: Any) -> Tensor:
-    scale = expected.double().abs().amax(-1, keepdim=True).clamp(min=1e-3)
+def distance(got: Tensor, expected: Tensor) -> Tensor:
+    """Relative to the largest value among the features, be they last or in dimension 1."""
+    dim = 1 if expected.shape[1:2] == (WIDTH,) != expected.shape[-1:] else -1
+    scale = expected.double().abs().amax(dim, keepdim=True).clamp(min=1e-3)
     return ((got.double() - expected.double()).abs() / scale).max()
 
 
 def disagreement(original: nn.Module, patched: nn.Module) -> str | None:
     """How the two differ, if they do."""
-    compared = 0
+    taken = list(calls(original))
     for input_dtype, parameter_dtype, autocast in PRECISIONS:
         pair = [copy.deepcopy(module).to(parameter_dtype) for module in (original, patched)]
         exact = input_dtype == parameter_dtype == torch.float32
-        for input in inputs():
-            case = f"{input_dtype} {tuple(input.shape)}, {parameter_dtype} parameters"
-            expected, got = (outcome(module, input.to(input_dtype), autocast) for module in pair)
-            if expected is None:
-                continue
-            if got is None:
-                return f"raises on {case}"
-            compared += 1
-            for index, (want, have) in enumerate(zip(expected, got, strict=True)):
-                if want is None or have is None:
-                    if want is not have:
-                        return f"gradient {index} is missing on {case}"
-                    continue
-                if (want.dtype, want.shape) != (have.dtype, have.shape):
-                    return f"dtype or shape differs on {case}"
-                if index == 0 and want.stride() != have.stride():
-                    return f"strides differ on {case}"
-                # Half-precision gradients of the originals are too noisy to compare values.
-                if index == 0 or exact:
-                    error = distance(have, want)
-                    if not exact and not error <= 2**-6:
-                        # Some originals overflow or round badly in a half type. Float64 decides.
-                        judged = outcome(pair[0].double(), input.to(input_dtype).double(), False)
-                        pair[0].to(parameter_dtype)
-                        error = distance(have, judged[0]) if judged else error
-                    if not error <= (1e-5 if exact else 2**-6):
-                        return f"result {index} is off by {error:.1e} on {case}"
-    return None if compared else NEVER_RAN
+        for call in (each.to(input_dtype) for each in taken):
+            if fault := disagreement_on(call, pair[0], pair[1], autocast, exact):
+                shapes = [tuple(each.shape) for each in (call.input, *call.others.values())]
+                return f"{fault} on {input_dtype} {shapes}, {parameter_dtype} parameters"
+    return None if taken else NEVER_RAN
 
 
-class OpNamespaces(TorchDispatchMode):
+def disagreement_on(call: Call, original: Any, patched: Any, autocast: bool, exact: bool) -> Any:
+    expected, got = (outcome(module, call, autocast) for module in (original, patched))
+    if expected is None or got is None:
+        return expected and "raises"
+    outputs, tolerance = len(expected[0]), 1e-5 if exact else 2**-6
+    results = zip([*expected[0], *expected[1]], [*got[0], *got[1]], strict=True)
+    for index, (want, have) in enumerate(results):
+        if want is None or have is None:
+            if want is not have:
+                return f"result {index} is missing"
+            continue
+        if (want.dtype, want.shape) != (have.dtype, have.shape):
+            return "dtype or shape differs"
+        if index < outputs and want.stride() != have.stride():
+            return "strides differ"
+        # Half-precision gradients of the originals are too noisy to compare values.
+        if (index < outputs or exact) and not (error := distance(have, want)) <= tolerance:
+            # Some originals overflow or round badly. Float64 decides.
+            judge = copy.deepcopy(original).double()
+            judged = outcome(judge, call.to(torch.float64), False)
+            if not judged or not distance(have, [*judged[0], *judged[1]][index]) <= tolerance:
+                return f"result {index} is off by {error:.1e}"
+    return None
+
+
+class OpNames(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(func.namespace)
+        self.seen.add(func.name())
         return func(*args, **(kwargs or {}))
 
 
-def runs_fused_op(module: nn.Module) -> bool:
-    with OpNamespaces() as namespaces:
-        for input in inputs():
-            outcome(module, input, autocast=False)
-    return "warpnorm" in namespaces.seen
+def runs_own_fused_norm(module: nn.Module) -> bool:
+    """Its children are unpatched first, so that theirs cannot pass for it."""
+    for child in module.children():
+        warpnorm.unpatch(child)
+    with OpNames() as names:
+        list(calls(module))
+    return any(re.match("warpnorm::.*norm", name) for name in names.seen)
 
 
 def examine(module_name: str, class_name: str) -> tuple[str, str]:
@@ -175,17 +217,14 @@ def examine(module_name: str, class_name: str) -> tuple[str, str]:
         return "skipped", report.skipped.get("", "is not a norm itself")
     if fault := disagreement(original, patched):
         return "skipped" if fault == NEVER_RAN else "wrong", fault
-    if not runs_fused_op(patched):
-        return "wrong", "is reported as fused, but runs no fused op"
+    if not runs_own_fused_norm(patched):
+        return "wrong", "is reported as fused, but runs no fused norm"
     return "fused", report.fused[""]
 
 
-def main() -> int:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    torch.manual_seed(0)
-    torch.set_num_threads(1)  # The tensors are tiny.
+def meets_target(library: str) -> bool:
     groups = defaultdict(list)
-    for module_name, class_name in norm_classes():
+    for module_name, class_name in norm_classes(library):
         groups[examine(module_name, class_name)].append(class_name)
 
     totals = dict.fromkeys(("fused", "skipped", "wrong"), 0)
@@ -195,10 +234,18 @@ def main() -> int:
         print(f"{status:8}{len(names):4}  {details}: {', '.join(shown)}")
     share = totals["fused"] / sum(totals.values())
     print(
-        f"transformers {transformers.__version__}: {totals['fused']} of {sum(totals.values())} "
-        f"classes fused ({share:.1%}), {totals['wrong']} wrongly"
+        f"{library} {sys.modules[library].__version__}: {totals['fused']} of "
+        f"{sum(totals.values())} classes fused ({share:.1%}), {totals['wrong']} wrongly"
     )
-    return int(totals["wrong"] > 0 or share < TARGET)
+    return totals["wrong"] == 0 and share >= TARGETS.get(library, 0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", nargs="?", choices=SOURCES, default="transformers")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # The tensors are tiny.
+    return int(not meets_target(parser.parse_args().library))
 
 
 if __name__ == "__main__":

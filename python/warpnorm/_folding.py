@@ -90,12 +90,12 @@ def _affine_attributes(norm: nn.Module) -> tuple[str | None, str | None, float]:
         )
         return weight, bias, getattr(norm, "weight_offset", 0.0)
     plan = typical_plan(norm, norm)
-    if plan.affine is None:
+    if plan.row_norm is None:
         raise ValueError(
             f"cannot fold {_title(norm)}: it is not a LayerNorm or RMSNorm over the last dimension"
             + (f" (it {plan.refusal})" if plan.refusal else "")
         )
-    return plan.affine
+    return plan.row_norm.weight, plan.row_norm.bias, plan.row_norm.weight_offset
 
 
 def _folded(

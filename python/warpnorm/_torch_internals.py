@@ -160,6 +160,10 @@ def on_every_add_module(callback: Callable[[nn.Module, str, Any], None]) -> None
 never_compiled = torch._disable_dynamo
 
 
+# Dynamo records this call where a forward makes a module. It has no effect on tensors.
+log_api_usage = torch._C._log_api_usage_once
+
+
 def constant_when_compiled(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True

@@ -1,7 +1,6 @@
 """`torch.compile(model, backend="warpnorm")` fuses whole models, and changes nothing else."""
 
 import copy
-import logging
 import subprocess
 
 import pytest
@@ -15,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import warpnorm
 from probes import ops_run, tensors_saved
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 TOKENS = torch.arange(14).view(2, 7)
 DECODER = {
     "vocab_size": 32,
@@ -25,17 +26,6 @@ DECODER = {
     "num_key_value_heads": 2,
     "use_cache": False,
 }
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-
-
-@pytest.fixture
-def log(caplog):
-    caplog.set_level(logging.INFO, "warpnorm")
-    return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "warpnorm")
 
 
 def compiled(model, **options):
@@ -146,7 +136,7 @@ def test_timms_models_are_fused(name, log):
     fusion = {
         "e": "33 x (batch_norm, silu)",
         "r": "9 x (batch_norm, relu)",
-        "c": "17 x (layer_norm)",
+        "c": "5 x (channels_first_layer_norm)",
     }
     assert fusion[name[0]] in log()
 
@@ -316,7 +306,7 @@ def test_the_log_says_what_was_left_and_why(log):
     [
         (
             {"options": {"inducter": True}},
-            r"unknown option 'inducter'.*\['inductor', 'recompute'\]",
+            r"unknown option 'inducter'.*\['inductor', 'recompute', 'dropout'\]",
         ),
         ({"options": {"recompute": "no"}}, "'recompute' must be True or False, but is 'no'"),
         ({"mode": "max-autotune"}, "mode='max-autotune' is Inductor's"),

@@ -1,6 +1,7 @@
 """A formula that is nearly a known one is either left alone or computed rightly."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -57,6 +58,45 @@ def norms(draw):
     return [*lines, f"y = {draw(st.sampled_from(affines[: 2 + centered]))}"]
 
 
+NORMED = "F.layer_norm(x, [6], m.weight, m.bias)"
+RMS = "{0} * torch.rsqrt({0}.pow(2).mean(-1, keepdim=True) + 0.01)".format
+GROUPS = ["p = x.unflatten(3, (3, 2))", f"n = {RMS('p')}", "h = n.flatten(-2)"]
+SCALES = ["a = other[:, :1]", "b = other[:, 1:2]"]
+CLAMPS = ["g = a.clamp(max=2.5)", "u = b.clamp(-2.5, 2.5)", "o = u + 1", "y = F.silu(g) * o"]
+BATCH_NORM = "F.batch_norm(x, None, None, m.weight, m.bias, training=True)"
+# What each is fused into, and the lines.
+COMPOSITES = [
+    ("gated_rms_norm", ["x = x * F.silu(other)", f"h = {RMS('x')}", "y = h * m.weight"]),
+    ("gated_rms_norm", [f"h = {RMS('x')} * (1 + m.weight)", "s = other.sigmoid()", "y = s * h"]),
+    ("gated_rms_norm", ["x = F.silu(other) * x", *GROUPS, "y = m.weight * h"]),
+    (
+        "gated_rms_norm",
+        [
+            *GROUPS[:2],
+            "w = n * m.weight.view(3, 2)",
+            "h = w.reshape(x.shape)",
+            "y = h * F.silu(other)",
+        ],
+    ),
+    ("modulated_layer_norm", [*SCALES, f"h = {NORMED}", "f = 1 + a", "y = h * f + b"]),
+    ("modulated_layer_norm", [f"h = {NORMED}", "f = 1 + other[:, 0]", "y = f[:, None] * h"]),
+    ("modulated_rms_norm", [*SCALES, f"h = {RMS('x')}", "y = torch.addcmul(h + b, h, a)"]),
+    (
+        "channels_first_rms_norm",
+        [
+            "v = x.square().mean(1, keepdim=True)",
+            "h = x / (v + 0.01).sqrt()",
+            "y = h * m.weight.view(6, 1, 1)",
+        ],
+    ),
+    (
+        "channels_first_layer_norm",
+        ["x = x.permute(0, 2, 3, 1)", f"h = {NORMED}", "y = h.permute(0, 3, 1, 2)"],
+    ),
+    ("gated_activation", ["a, b = x[..., ::2], x[..., 1::2]", *CLAMPS]),
+    ("gated_activation", ["a, b = x.chunk(2, -1)", *CLAMPS]),
+    ("batch_norm", [f"h = {BATCH_NORM}", "h += other", "y = F.relu(h, True)"]),
+]
 FORMULAS = st.one_of(
     norms(),
     norms().map(lambda lines: ["x = x + other", *lines]),
@@ -81,6 +121,13 @@ REPLACEMENTS = [
         (" * ", " / "),
     ],
     *[("x + other", "torch.add(x, other, alpha=2)"), ("h * b", "h * a"), ("1 + ", "2 + ")],
+    *[("max=2.5", "max=2"), ("max=2.5", "min=2.5"), ("-2.5", "0"), ("u + 1", "1 - u")],
+    *[("x[..., ::2], x[..., 1::2]", "x[..., 1::2], x[..., ::2]"), ("1::2", "3:"), ("1::2", "::2")],
+    *[("3, 2)", "2, 3)"), ("n.flatten", "n.mT.flatten"), ("unflatten(3", "unflatten(2")],
+    *[("m.weight.view(3, 2)", "m.weight[:2]"), ("m.weight.view(3, 2)", "m.weight[:3, None]")],
+    *[("1 + a", "a"), ("1 + a", "1 - a"), ("[:, :1]", "[..., :1]"), ("f[:, None]", "f[..., :1]")],
+    *[("0, 3, 1, 2", "0, 3, 2, 1"), ("0, 2, 3, 1", "0, 3, 2, 1"), ("6, 1, 1", "6, 1")],
+    *[("F.silu(other)", "F.gelu(other)"), ("h += other", "h -= other"), ("h += other", "h += h")],
 ]
 # Inserted after the line that makes `{0}`.
 INSERTIONS = [
@@ -101,8 +148,8 @@ INSERTIONS = [
 
 
 @st.composite
-def mutants(draw):
-    lines = list(draw(FORMULAS))
+def mutants(draw, formulas):
+    lines = list(draw(formulas))
     index = draw(st.integers(0, len(lines) - 1))
     fitting = [pair for pair in REPLACEMENTS if pair[0] in lines[index]]
     if fitting and draw(st.booleans()):
@@ -167,8 +214,18 @@ def test_every_spelling_is_fused(how, lines):
 
 
 @pytest.mark.parametrize("how", ["patch", "backend"])
-@settings(max_examples=80)
-@given(lines=mutants())
+@pytest.mark.parametrize(("op", "lines"), COMPOSITES)
+def test_every_composite_is_one_op(how, op, lines):
+    twin = fused(module := build(lines), how)
+    assert_same(module, twin)
+    ops = ops_run(lambda: twin(*inputs()))
+    assert {name for name in ops if re.match("warpnorm::[a-z]", name)} == {f"warpnorm::{op}"}
+    assert not ops & {"aten::mean", "aten::sigmoid", "aten::clamp", "aten::relu_", "aten::add_"}
+
+
+@pytest.mark.parametrize("how", ["patch", "backend"])
+@settings(max_examples=140)
+@given(lines=mutants(FORMULAS) | mutants(st.sampled_from([lines for _, lines in COMPOSITES])))
 def test_a_mutant_is_left_alone_or_computed_rightly(how, lines):
     module = build(lines)
     try:

@@ -136,9 +136,10 @@ def test_outputs_keep_their_strides(name, layout):
     assert_same_function(original, patched, LAYOUTS[layout]())
 
 
-def test_transposed_heads_run_fused():
+@pytest.mark.parametrize("layout", ["transposed heads", "packed slice"])
+def test_heads_and_slices_run_fused(layout):
     _, patched, _ = with_patched_copy(LlamaRMSNorm(WIDTH))
-    assert fused_calls(patched, LAYOUTS["transposed heads"]()) == 1
+    assert fused_calls(patched, LAYOUTS[layout]()) == 1
 
 
 def test_channels_first_is_not_mistaken_for_channels_last():
@@ -293,10 +294,10 @@ def test_further_arguments_are_followed():
     x, gate = torch.randn(2, 3, WIDTH)
     for args, kwargs, kernels in [
         ((x,), {}, 1),
-        ((x, gate), {}, 2),
-        ((x,), {"gate": gate}, 2),
+        ((x, gate), {}, 1),
+        ((x,), {"gate": gate}, 1),
         ((x, None), {}, 1),
-        ((x, gate[0]), {}, 0),
+        ((x, gate[0]), {}, 1),
     ]:
         assert fused_calls(patched, *args, **kwargs) == kernels
         assert_near(patched(*args, **kwargs), original(*args, **kwargs))

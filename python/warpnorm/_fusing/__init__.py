@@ -2,8 +2,9 @@
 
 spellings, values, dataflow   what a node is, what it holds, and what it may overwrite
 algebra, formulas, sites      one form for all the ways of writing a formula
-patterns                      the table
+patterns, fusion, operands    the table, what an entry proposes, and helpers for entries
 rewrite, layouts              the change, if nothing can tell
+labels                        what was fused and what was not, in words
 backend                       all this for torch.compile
 """
 
@@ -19,27 +20,15 @@ from warpnorm._fusing import patterns
 from warpnorm._fusing.algebra import Unsupported
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.formulas import GELU_KINDS
+from warpnorm._fusing.fusion import Declined, Fusion
+from warpnorm._fusing.labels import unfused_ops
 from warpnorm._fusing.layouts import restore_layout
-from warpnorm._fusing.patterns import Declined, Fusion
-from warpnorm._fusing.rewrite import Rewriter, check_rounding
+from warpnorm._fusing.patterns.gates import kind_of
+from warpnorm._fusing.rewrite import Rewriter, ask_size_earlier, check_rounding
 from warpnorm._fusing.sites import sites
 from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import example, is_float_tensor
 from warpnorm._torch_internals import parameters_of
-
-_NO_PATTERN = "is not part of a formula that warpnorm has"
-_NO_KERNEL = "has no fused op"
-# torch's ops that betray a norm or an activation, and why they usually remain.
-WHY_UNFUSED = {
-    "relu": "is one kernel already, and torch's saves less for backward",
-    **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "batch_norm"), _NO_PATTERN),
-    **dict.fromkeys(("instance_norm", "gelu", "silu", "rsqrt", "var", "std", "erf"), _NO_PATTERN),
-    **dict.fromkeys(("normalize", "local_response_norm", "glu", "sigmoid", "tanh"), _NO_KERNEL),
-    **dict.fromkeys(("elu", "celu", "selu", "prelu", "rrelu", "leaky_relu", "relu6"), _NO_KERNEL),
-    **dict.fromkeys(("mish", "softplus", "hardswish", "hardsigmoid", "hardtanh"), _NO_KERNEL),
-}
-# A root may be anything, and a module's activation is fused by itself if its product is not.
-_REPORTED_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
 
 
 class Outcome(NamedTuple):
@@ -50,13 +39,14 @@ class Outcome(NamedTuple):
 def fuse(
     graph: Graph,
     *,
-    without: Collection[Callable[..., Any]] = (),
+    without: Collection[Callable[..., Any]],
     veto: Callable[[Fusion], None] = lambda fusion: None,
     any_layout: Callable[[Node], bool] = lambda fused: False,
 ) -> Outcome:
     """Applies the patterns, but for those in `without`. `veto` may raise `Declined`."""
     for node in graph.nodes:
         _respell_fused_op(node)
+        ask_size_earlier(node)
     rewriter = Rewriter(graph)
     reasons: dict[Node, str] = {}
 
@@ -95,16 +85,7 @@ def fuse(
     for node in fused:
         if not any_layout(node):
             restore_layout(node)
-    remaining = ((node, op.name) for node in graph.nodes if (op := op_of(node)))
-    left = [
-        (name, reasons.get(node, WHY_UNFUSED[name]))
-        for node, name in remaining
-        if name in WHY_UNFUSED
-    ]
-    for node, reason in reasons.items():
-        if node in rewriter.flow and (op := op_of(node)) and op.name in _REPORTED_IF_DECLINED:
-            left.append((_REPORTED_IF_DECLINED[op.name], reason))
-    return Outcome(fused, left)
+    return Outcome(fused, unfused_ops(graph, reasons))
 
 
 def activation_kind(graph: Graph, input: Node) -> str | None:
@@ -116,7 +97,7 @@ def activation_kind(graph: Graph, input: Node) -> str | None:
         if is_whole and example(site.root).dtype == example(input).dtype:
             with suppress(Declined):
                 check_rounding(site)
-                return patterns.kind_of(site)
+                return kind_of(site)
     return None
 
 
@@ -133,27 +114,3 @@ def _respell_fused_op(node: Node) -> None:
         name, arguments["kind"] = "activation", kind
     node.target, node.args, node.kwargs = getattr(functional, name), (), arguments
     node.meta["fused"] = False  # Not by a pattern.
-
-
-def describe(node: Node) -> str:
-    """What a fused node computes, in a few words."""
-    name, arguments = node.target.__name__, node.kwargs  # type: ignore[union-attr]
-    if name == "activation":
-        return str(arguments["kind"])
-    if name == "gated_activation":
-        return f"gated {arguments['kind']}" + ", packed" * _is_packed(arguments)
-    words = ["frozen batch_norm" if node.target is patterns.scale_and_shift else name]
-    if offset := arguments.get("weight_offset"):
-        words.append(f"{offset:g} + weight")
-    if activation := arguments.get("activation"):
-        words.append(str(activation))
-    return ", ".join(words)
-
-
-def _is_packed(arguments: Any) -> bool:
-    sources = [
-        op.input
-        for op in map(op_of, (arguments["gate"], arguments["up"]))
-        if op and op.name == "getitem"
-    ]
-    return arguments["up"] is None or (len(sources) == 2 and sources[0] is sources[1])

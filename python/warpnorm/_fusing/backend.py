@@ -10,14 +10,17 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from warpnorm import _recomputing
-from warpnorm._fusing import describe, fuse, patterns
+from warpnorm import _recomputing, functional
+from warpnorm._fusing import fuse
 from warpnorm._fusing.dataflow import Dataflow
+from warpnorm._fusing.labels import describe
+from warpnorm._fusing.operands import addends
+from warpnorm._fusing.patterns import channels, rows
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example
 from warpnorm._torch_internals import checkpoint_context, compile_with_inductor
 
-OPTIONS = {"inductor": False, "recompute": False}
+OPTIONS = {"inductor": False, "recompute": False, "dropout": False}
 
 log = logging.getLogger("warpnorm")
 
@@ -29,10 +32,12 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    inductor, recompute = _settings(options or {}, mode)
+    inductor, recompute, dropout = _settings(options or {}, mode)
     graphs = list(dict.fromkeys(_graphs(module)))
+    without = [] if dropout else [rows.dropout_add_then_norm]
     # Inductor can only recompute a whole op, and would redo every sum of the residual stream.
-    without = [patterns.add_then_norm] if inductor and recompute else []
+    if inductor and recompute:
+        without = [rows.add_then_norm, rows.dropout_add_then_norm]
     outcomes = [fuse(each.graph, without=without) for each in graphs]
     fused = Counter(describe(node) for outcome in outcomes for node in outcome.fused)
     left = Counter(entry for outcome in outcomes for entry in outcome.unfused)
@@ -63,7 +68,7 @@ def _graphs(module: GraphModule) -> Iterator[GraphModule]:
             yield from _graphs(body) if isinstance(body, GraphModule) else ()
 
 
-def _settings(options: dict[str, Any], mode: str | None) -> tuple[bool, bool]:
+def _settings(options: dict[str, Any], mode: str | None) -> tuple[bool, ...]:
     for name, value in options.items():
         if name not in OPTIONS:
             raise ValueError(f"warpnorm: unknown option {name!r}; the options are {list(OPTIONS)}")
@@ -71,8 +76,7 @@ def _settings(options: dict[str, Any], mode: str | None) -> tuple[bool, bool]:
             raise ValueError(f"warpnorm: option {name!r} must be True or False, but is {value!r}")
     if mode is not None:
         raise ValueError(f"warpnorm: mode={mode!r} is Inductor's; the options are {list(OPTIONS)}")
-    inductor, recompute = (OPTIONS | options).values()
-    return inductor, recompute
+    return tuple((OPTIONS | options).values())
 
 
 def _prepare_to_run(module: GraphModule, recompute: bool) -> None:
@@ -96,8 +100,8 @@ def _prepare_for_inductor(module: GraphModule, recompute: bool) -> None:
         for node in (*fused, *(node for pair in _block_ends(module) for node in pair)):
             _recomputing.mark(node)
     for node in fused:
-        if "residual" in node.kwargs:  # Or backward would redo the whole stream.
-            node.meta.pop("recompute", None)
+        if node.target in (functional.add_layer_norm, functional.add_rms_norm):
+            node.meta.pop("recompute", None)  # Or backward would redo the whole stream.
         node.target = getattr(torch.ops.warpnorm, node.target.__name__, node.target)
 
 
@@ -110,18 +114,18 @@ def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
 
 
 def _block_ends(module: GraphModule) -> list[tuple[Node, Node]]:
-    """The sum and the ReLU of each `relu(channel_norm(x) + shortcut)`, as in a ResNet."""
+    """The sum and the ReLU of each `relu(norm(x) + shortcut)` that the norm did not take in."""
     flow = Dataflow(module.graph)
     found = []
     for relu in module.graph.nodes:
         op = op_of(relu)
-        addends = patterns.addends(op.input) if op and op.name == "relu" else None
-        if op and addends and any(map(patterns.is_channel_norm, addends)):
+        terms = addends(op.input) if op and op.name == "relu" else None
+        if op and terms and any(map(channels.is_channel_norm, terms)):
             total, add = op.input, op_of(op.input)
-            hidden = not (add and add.in_place) or flow.may_overwrite(total, addends[0])
+            hidden = not (add and add.in_place) or flow.may_overwrite(total, terms[0])
             pair = [total, relu]
-            moves = not (flow.obstacle(pair, addends) or flow.is_overwritten_later(pair, addends))
-            dtype = torch.promote_types(*(example(addend).dtype for addend in addends))
+            moves = not (flow.obstacle(pair, terms) or flow.is_overwritten_later(pair, terms))
+            dtype = torch.promote_types(*(example(term).dtype for term in terms))
             if hidden and moves and example(total).dtype == dtype and len(total.users) == 1:
                 found.append((total, relu))
     return found

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example
+from warpnorm._torch_internals import log_api_usage
 
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _OUTSIDE = 0  # Stands for the memory of all the graph's inputs, any two of which may overlap.
@@ -96,7 +97,9 @@ def _written(node: Node) -> list[Node]:
         return [] if node.op == "output" else node.all_input_nodes
     name = op.name if op else getattr(node.target, "__name__", "")
     if name in _UPDATE_STATISTICS:
-        return node.all_input_nodes[1:]
+        return [
+            each for each in node.all_input_nodes[1:] if each is not node.kwargs.get("residual")
+        ]
     if op is None:
         return []
     if op.in_place:
@@ -106,6 +109,6 @@ def _written(node: Node) -> list[Node]:
 
 def _is_barrier(node: Node) -> bool:
     """Gradient mode and autocast change in calls that have no tensor operand."""
-    if node.op != "call_function" or is_fused(node):
+    if node.op != "call_function" or is_fused(node) or node.target is log_api_usage:
         return False
     return op_of(node) is None or (example(node) is None and not node.all_input_nodes)

@@ -26,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Form], Form]] = {
     "gelu_tanh": gelu_tanh,
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "silu": lambda x: x * sigmoid(x),
+    "sigmoid": sigmoid,
 }
 GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -33,6 +34,11 @@ GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
 def normalised(x: Form, dims: Dims, centered: bool, eps: float) -> Form:
     deviation = x - x.mean(dims) if centered else x
     return deviation * ((deviation**2).mean(dims) + eps) ** -0.5
+
+
+def floored(x: Form, dims: Dims, eps: float) -> Form:
+    """An RMSNorm by `max(mean square, eps)`, which is `eps` and the excess over it."""
+    return x * (((x**2).mean(dims) - eps).apply("excess") + eps) ** -0.5
 
 
 def affine(xhat: Form, weight: Form | None, bias: Form | None) -> Form:
@@ -108,6 +114,15 @@ class Reductions:
 
     def vector_norm(self, x: Form, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Form:
         return self.norm(x, ord, dim, keepdim)
+
+    def normalize(
+        self, input: Form, p: Any = 2, dim: Any = 1, eps: float = 1e-12, out: None = None
+    ) -> Form:
+        """`input / max(length, eps)`. In float16 that eps is 0, and tinier ones have no square."""
+        if p != 2 or out is not None or self._dtype == torch.float16 or not eps >= 1e-15:
+            raise Unsupported
+        count = self._count(dims := self._dims(dim))
+        return floored(input, dims, eps**2 / count) / math.sqrt(count)
 
     def layer_norm(
         self,

@@ -21,8 +21,8 @@ def restore_layout(fused: Node) -> None:
         got = on_examples(
             getattr(torch.ops.warpnorm, function.__name__, function), (), fused.kwargs
         )
-    # The two results of a fused add are read through a node each.
-    for node in list(fused.users) if isinstance(got, tuple) else [fused]:
+    # Several results are read through a node each.
+    for node in list(fused.users) if isinstance(got, (tuple, list)) else [fused]:
         own = memory_order(got if node is fused else got[node.args[1]])
         order, readers = memory_order(example(node)), list(node.users)
         if order == own or all(_would_convert_to(own, reader) for reader in readers):
@@ -31,7 +31,7 @@ def restore_layout(fused: Node) -> None:
             permuted = fused.graph.call_method("permute", (node, order))
             copy = fused.graph.call_method("contiguous", (permuted,))
             result = fused.graph.call_method("permute", (copy, inverse(order)))
-        result.meta["example_value"] = example(node)
+        result.meta.update(example_value=example(node), original=node.meta.get("original"))
         for reader in readers:
             reader.replace_input_with(node, result)
 

@@ -1,7 +1,9 @@
 """Follows a tensor through the arithmetic that reads it, and gives each step its form."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -10,12 +12,13 @@ from torch.fx.node import map_arg
 
 from warpnorm._fusing.algebra import Algebra, Form, Unsupported
 from warpnorm._fusing.dataflow import Dataflow
-from warpnorm._fusing.formulas import ELEMENTWISE, REDUCTIONS, Dims, Reductions
+from warpnorm._fusing.formulas import ELEMENTWISE, REDUCTIONS, Dims, Reductions, affine
+from warpnorm._fusing.fusion import Fusion
 from warpnorm._fusing.spellings import Op, op_of
-from warpnorm._fusing.values import example, hint, is_float_tensor, same_shape, widens
+from warpnorm._fusing.values import example, hint, is_float_tensor, same_shape, same_sizes
 
 _MAX_STEPS = 32
-_MAX_TENSORS = 3  # The input, a weight and a bias.
+_MAX_TENSORS = 5  # The input, a weight, a bias, a scale and a shift.
 # Constants may differ by less than the rounding of the type that they are applied in.
 _TOLERANCE = {torch.float64: 1e-15}
 
@@ -37,20 +40,24 @@ class Site:
         """The other tensors that the form reads."""
         return [a.detail for a in self.form.atoms("tensor") if a.detail is not self.input]
 
-    def tensor(self, node: Node | None) -> Form | None:
+    def tensor(self, node: Node | None) -> Any:
         return None if node is None else self.x.algebra.tensor(node)
 
-    def uncast(self, node: Node) -> Node:
-        """The operand before any cast that only widened it. The kernels do that on the fly."""
-        while (op := op_of(node)) and op.name == "cast" and is_float_tensor(op.input):
-            before, after = example(op.input), example(node)
-            if before.device != after.device or not widens(before.dtype, after.dtype):
-                break
-            if after.dtype == torch.float64 != before.dtype:
-                break
-            self.bypassed.append(node)
-            node = op.input
-        return node
+    def lies_along(self, node: Node, dims: Dims) -> bool:
+        """Whether the tensor has the input's sizes in `dims`, and broadcasts along the rest."""
+        shape = [size if dim in dims else 1 for dim, size in enumerate(example(self.input).shape)]
+        return same_sizes([1] * (len(shape) - example(node).ndim) + [*example(node).shape], shape)
+
+    def weights_and_biases(self, xhat: Form, dims: Dims) -> Iterator[tuple[Any, Any]]:
+        """Those along `dims`, or None, for which the form is `xhat * weight + bias`."""
+        if len(others := self.others) <= 2 and all(self.lies_along(node, dims) for node in others):
+            for weight, bias in permutations([*others, None, None][:2]):
+                if self.form == affine(xhat, self.tensor(weight), self.tensor(bias)):
+                    yield weight, bias
+
+    def replaced_by(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Fusion:
+        steps = list(self.steps)
+        return Fusion(function, arguments, [self.root], steps, self.bypassed, self.numbers)
 
 
 def sites(input: Node, flow: Dataflow) -> list[Site]:

@@ -14,6 +14,8 @@ _SYNONYMS = {
     "subtract": "sub",
     "negative": "neg",
     "expit": "sigmoid",
+    "clip": "clamp",
+    "absolute": "abs",
     "linalg_vector_norm": "vector_norm",
     "special_erf": "erf",
     "special_expit": "sigmoid",

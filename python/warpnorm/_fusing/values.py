@@ -23,6 +23,11 @@ def is_float_tensor(node: object) -> bool:
     return isinstance(value, FakeTensor) and is_ordinary(value) and value.is_floating_point()
 
 
+def is_guess(node: Node) -> bool:
+    """Whether its tracer could not know the value's sizes, and will check them in each call."""
+    return bool(node.meta.get("guessed"))
+
+
 def can_mix(dtypes: Iterable[torch.dtype]) -> bool:
     """Whether one call of a fused op can have all these types."""
     return any(map(set(dtypes).issubset, _FAMILIES))
@@ -43,6 +48,14 @@ def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
 
 def same_shape(left: Node, right: Node) -> bool:
     return same_sizes(example(left).shape, example(right).shape)
+
+
+def broadcasts_by_row(node: Node, whole: Node) -> bool:
+    """Whether it has the whole's last dimension, and broadcasts to it in the others."""
+    sizes, wanted = example(node).shape, example(whole).shape
+    pairs = zip(reversed(sizes), reversed(wanted), strict=False)
+    fits = all(same_sizes([size], [1]) or same_sizes([size], [full]) for size, full in pairs)
+    return fits and 0 < len(sizes) <= len(wanted) and same_sizes(sizes[-1:], wanted[-1:])
 
 
 def hint(number: Any) -> Any:

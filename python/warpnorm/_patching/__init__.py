@@ -2,8 +2,8 @@
 
 sandbox, recorder   a module's forward as a graph, and the guards under which it is that graph
 calls, plans        the graph fused and compiled, for one kind of call
-activating          gates and activations on what a module's children return
-forward             what is installed on a module
+guesses             fusions on what is not known until the call, which checks
+forward, wrapping   what is installed on a module, by `patch` and by others
 survey, report      what `patch` finds, and says
 """
 
@@ -12,9 +12,9 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from warpnorm._patching.activating import is_wrapped
 from warpnorm._patching.forward import Patch, has_own_train, install, patch_of, uninstall
 from warpnorm._patching.report import PatchReport, examine
+from warpnorm._patching.wrapping import is_wrapped
 
 _Exclusion = str | type[nn.Module] | nn.Module
 

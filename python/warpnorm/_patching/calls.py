@@ -17,14 +17,19 @@ MADE_UP_SIZES = [2 * prime for prime in (419, 421, 431, 433, 439, 443)]
 class Layout(NamedTuple):
     dtype: torch.dtype
     order: tuple[int, ...]  # Dimensions from outermost to innermost in memory.
+    like_first: bool = True  # Whether it has the shape of the call's first tensor.
 
 
 class Call(NamedTuple):
-    """All its tensors have one shape and one device."""
+    """All its tensors are on one device."""
 
     device: torch.device
     autocast: torch.dtype | None
     arguments: tuple[tuple[int | str, Any], ...]  # A position or keyword; a Layout or a constant.
+
+    @property
+    def first(self) -> Layout:
+        return next(iter(self.layouts.values()))
 
     @property
     def layouts(self) -> dict[int | str, Layout]:
@@ -36,16 +41,21 @@ def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, .
     first, arguments = None, []
     for key, value in [*enumerate(args), *kwargs.items()]:
         if is_ordinary(value) and 0 < value.ndim <= len(MADE_UP_SIZES):
-            if first is not None and (value.shape, value.device) != (first.shape, first.device):
+            if first is not None and value.device != first.device:
                 return None
             if not value.is_contiguous() and 0 in value.stride():
                 return None  # An expanded tensor has no order in memory.
             first = value if first is None else first
-            value = (value.dtype, _memory_order(value))
-        elif not (value is None or isinstance(value, (bool, str))):
+            value = (value.dtype, _memory_order(value), _same_shape(value, first))
+        elif not (value is None or isinstance(value, (bool, str, torch.dtype))):
             return None
         arguments.append((key, value))
     return None if first is None else (first.device, _autocast(first.device), tuple(arguments))
+
+
+def _same_shape(left: Tensor, right: Tensor) -> bool:
+    # Under torch.compile the comparison may be symbolic, and a branch makes it a constant.
+    return True if left.shape == right.shape else False  # noqa: SIM210
 
 
 def _autocast(device: torch.device) -> torch.dtype | None:
@@ -70,7 +80,7 @@ def typical_call(layout_order: tuple[int, ...], count: int, *owners: nn.Module) 
     like = next((each for each in parameters if each.is_floating_point()), None)
     dtype = like.dtype if like is not None and like.itemsize > 1 else torch.float32
     device = like.device if like is not None and like.is_cuda else torch.device("cpu")
-    return Call(device, _autocast(device), tuple(enumerate([(dtype, layout_order)] * count)))
+    return Call(device, _autocast(device), tuple(enumerate([(dtype, layout_order, True)] * count)))
 
 
 def source_of(key: int | str) -> str:
@@ -89,18 +99,20 @@ def guards_of(call: Call, name: Callable[[Any], str]) -> Iterator[str]:
         yield f"not {enabled}"
     for key, value in call.arguments:
         if key not in call.layouts:
-            yield f"type({source_of(key)}) is {name(type(value))} and {source_of(key)} == {value!r}"
+            yield f"type({source_of(key)}) is {name(type(value))}"
+            yield f"{source_of(key)} == {name(value)}"
             continue
-        dtype, order = value
+        dtype, order, like_first = value
         yield f"type({t} := {source_of(key)}) in {name(ORDINARY_TYPES)}"
         yield f"{t}.dtype is {name(dtype)}"
         yield f"{t}.is_cpu" if kind == "cpu" else f"{t}.device == {name(call.device)}"
         yield f"{t}.layout is {name(torch.strided)} and not {t}.is_nested"
-        yield f"x.ndim == {len(order)}" if t == "x" else "t.shape == x.shape"
-        if list(order) == sorted(order):
-            yield f"{t}.is_contiguous()"
-        else:
-            yield f"(s := {t}.stride())" + " >= s".join(f"[{dim}]" for dim in order) + " > 0"
+        if t == "t":
+            yield "t.shape == x.shape" if like_first else "t.shape != x.shape"
+        if t == "x" or not like_first:
+            yield f"{t}.ndim == {len(order)}"
+        ordered = f"(s := {t}.stride())" + " >= s".join(f"[{dim}]" for dim in order) + " > 0"
+        yield f"({t}.is_contiguous() or {ordered})" if list(order) == sorted(order) else ordered
         t = "t"
 
 

@@ -3,6 +3,7 @@
 import copyreg
 import inspect
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from types import MethodType, SimpleNamespace
@@ -14,9 +15,9 @@ from torch.compiler import is_dynamo_compiling
 
 from warpnorm import _recomputing
 from warpnorm._native import bindings
-from warpnorm._patching.activating import is_wrapped
 from warpnorm._patching.calls import Call, describe_call
 from warpnorm._patching.plans import plan_for
+from warpnorm._patching.wrapping import is_wrapped
 from warpnorm._torch_internals import REPLICATE, constant_when_compiled, while_compiling
 
 
@@ -157,6 +158,7 @@ def new_patched(original: type, fuses: bool = True, recomputes: bool = False) ->
 
 _patches: "weakref.WeakSet[Patch]" = weakref.WeakSet()
 _named_plans = SimpleNamespace()
+_names: dict[Any, set[str]] = defaultdict(set)
 
 
 def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -178,7 +180,9 @@ def _name_plans(cls: type, *call: Any) -> tuple[str, ...]:
     plans = (plan_for(module, Call(*call)) for module in modules if type(module) is cls)  # type: ignore[arg-type]
     runs = {f"run_{id(plan)}": plan.run for plan in plans if plan and plan.fused}
     vars(_named_plans).update(runs)
-    return tuple(sorted(runs))
+    # No name is forgotten: Dynamo may trace twice, and a module be collected in between.
+    _names[cls, call].update(runs)
+    return tuple(sorted(_names[cls, call]))
 
 
 def _mark_fused_ops(context: Any) -> None:

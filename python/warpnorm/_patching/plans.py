@@ -2,22 +2,27 @@
 
 import logging
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
 from warpnorm import functional
-from warpnorm._fusing import describe, fuse
+from warpnorm._fusing import fuse
+from warpnorm._fusing.fusion import Declined, Fusion
+from warpnorm._fusing.labels import describe
+from warpnorm._fusing.operands import normalized_dims
+from warpnorm._fusing.patterns.rows import dropout_add_then_norm
 from warpnorm._fusing.spellings import is_fused, op_of
-from warpnorm._patching import activating, calls
+from warpnorm._fusing.values import example, is_guess
+from warpnorm._patching import calls, guesses
 from warpnorm._patching.calls import Call
-from warpnorm._patching.recorder import Recorder, invoke
+from warpnorm._patching.recorder import NeedsSizes, Recorder, RowNorm, invoke
 from warpnorm._patching.sandbox import Refusal
 from warpnorm._torch_internals import FakeTensorMode, on_fake_tensors_only
 
@@ -50,13 +55,12 @@ class Plan:
     fused: list[str] = field(default_factory=list)
     unfused: list[tuple[str, str]] = field(default_factory=list)  # Ops that remain, and why.
     refusal: str | None = None
-    activations: Collection[str] = ()  # The children that it may compute without calling them.
-    # If the forward is just a row norm: the names of its weight and bias, and the weight's offset.
-    affine: tuple[str | None, str | None, float] | None = None
+    inlined: Collection[str] = ()  # The children that it computes without calling them.
+    row_norm: RowNorm | None = None
 
 
 _plans: dict[tuple[type, Call], list[Plan]] = defaultdict(list)
-_planning = threading.Lock()
+_planning = threading.RLock()
 
 
 def plan_for(module: nn.Module, call: Call, *, always: bool = False) -> Plan | None:
@@ -81,23 +85,23 @@ def _isolated() -> Iterator[None]:
 
 
 def _make(module: nn.Module, call: Call) -> Plan:
-    layouts = call.layouts
-    first = next(iter(layouts.values()))
     guards: dict[str, None] = {}
     names: dict[str, Any] = {}
-    unfused, refusal = None, None
-    for fixed in calls.fixed_sizes(module, len(first.order)):
-        recorder = Recorder(calls.made_up_tensor(first, call.device, fixed), fixed)
+    traced, refusal = None, None
+    guessed_sizes = deque(calls.fixed_sizes(module, len(call.first.order)))
+    while guessed_sizes:
+        fixed = guessed_sizes.popleft()
+        like = calls.made_up_tensor(call.first, call.device, fixed)
+        recorder = Recorder(like, fixed, _as_row_norm)
         recorder.sandbox.guards, recorder.sandbox.names = guards, names
-        arguments = dict(call.arguments)
-        for key, layout in layouts.items():
-            value = calls.made_up_tensor(layout, call.device, fixed)
-            arguments[key] = recorder.placeholder(calls.source_of(key), value)
         try:
-            _record(recorder, module, arguments)
+            _record(recorder, module, _arguments(recorder, call, fixed))
             plan = _fused(recorder, call, fixed)
         except (MemoryError, torch.OutOfMemoryError):
             raise
+        except NeedsSizes as need:
+            guessed_sizes.appendleft(fixed | need.args[0])
+            continue
         except Refusal as reason:  # No other guess would help.
             refusal = str(reason)
             break
@@ -106,11 +110,26 @@ def _make(module: nn.Module, call: Call) -> Plan:
             continue
         if plan.fused:
             return plan
-        unfused = unfused or plan
+        traced = traced or plan
         if not plan.unfused:
             break
     stock = Plan(*_generate(recorder, call, None), refusal=refusal)
-    return replace(stock, unfused=unfused.unfused, refusal=None) if unfused else stock
+    return replace(stock, unfused=traced.unfused, refusal=None) if traced else stock
+
+
+def _as_row_norm(child: nn.Module, input: Tensor) -> RowNorm | None:
+    call = calls.describe_call((input,), {})
+    plan = plan_for(child, Call(*call)) if call else None
+    return plan.row_norm if plan else None
+
+
+def _arguments(recorder: Recorder, call: Call, fixed: dict[int, int]) -> dict[int | str, Any]:
+    arguments = dict(call.arguments)
+    for key, layout in call.layouts.items():
+        value = calls.made_up_tensor(layout, call.device, fixed if layout.like_first else {})
+        arguments[key] = recorder.placeholder(calls.source_of(key), value)
+        arguments[key].node.meta["guessed"] = not layout.like_first
+    return arguments
 
 
 def _record(recorder: Recorder, module: nn.Module, arguments: dict[int | str, Any]) -> None:
@@ -129,35 +148,53 @@ def _record(recorder: Recorder, module: nn.Module, arguments: dict[int | str, An
 
 
 def _fused(recorder: Recorder, call: Call, fixed: dict[int, int]) -> Plan:
-    outcome = fuse(recorder.graph, veto=activating.veto, any_layout=_is_group_norms_result)
+    def veto(fusion: Fusion) -> None:
+        is_forward_only = fusion.function is functional.quantized_rms_norm
+        if is_forward_only and recorder.sandbox.query(torch.is_grad_enabled):
+            raise Declined("quantises a value that may require a gradient")
+        guesses.veto(fusion)
+
+    guesses.keep_originals(recorder.graph)
+    outcome = fuse(
+        recorder.graph, without=[dropout_add_then_norm], veto=veto, any_layout=_keeps_own_layout
+    )
     for node in recorder.graph.nodes:
         has_own_type = "out_dtype" in node.kwargs or ((op := op_of(node)) and op.name == "cast")
         if "sets_autocast" in node.meta and not has_own_type:
             raise Refusal("sets autocast for more than a norm")
-    formulas, affine = list(map(describe, outcome.fused)), _affine(recorder)
-    for node in outcome.fused:
-        activating.check_when_run(node)
-    runs = outcome.fused and recorder.is_runnable
-    functions = _generate(recorder, call, fixed if runs else None)
-    return Plan(
-        *functions, formulas, outcome.unfused, activations=recorder.activations, affine=affine
+    formulas, norm = list(map(describe, outcome.fused)), _row_norm(recorder)
+    inlined = {
+        call.meta["child"] for node in outcome.fused for call in guesses.check_when_run(node)
+    }
+    runs = outcome.fused and not any(node.users for node in recorder.unreadable)
+    fits, run = _generate(recorder, call, fixed if runs else None)
+    row_norm = RowNorm(*norm, fixed, fits) if norm else None
+    return Plan(fits, run, formulas, outcome.unfused, None, inlined - {None}, row_norm)
+
+
+def _keeps_own_layout(fused: Node) -> bool:
+    """A GroupNorm's result stays channels-last where torch's would not, for the convolution."""
+    is_result = all(user.op == "output" for user in fused.users)
+    return guesses.has_guessed_layout(fused) or (
+        is_result and fused.target is functional.group_norm
     )
 
 
-def _is_group_norms_result(node: Node) -> bool:
-    """It stays channels-last where torch's would not, for the convolution that follows."""
-    return node.target is functional.group_norm and all(user.op == "output" for user in node.users)
-
-
-def _affine(recorder: Recorder) -> tuple[str | None, str | None, float] | None:
+def _row_norm(recorder: Recorder) -> tuple[str, int, Any, Any, float, float, torch.dtype] | None:
+    """The first fields of a RowNorm, if the graph is nothing but one."""
     result: Any = recorder.graph.output_node().args[0]
-    if not (is_fused(result) and "normalized_shape" in result.kwargs):
+    if not is_fused(result) or result.target not in (functional.layer_norm, functional.rms_norm):
         return None
-    input, *parameters = (result.kwargs.get(key) for key in ("input", "weight", "bias"))
-    if input not in recorder.sources or {*parameters} - {None, *recorder.attributes}:
+    given = result.kwargs
+    input, *parameters = (given.get(key) for key in ("input", "weight", "bias"))
+    if input is not next(iter(recorder.sources)) or {*parameters} - {None, *recorder.attributes}:
+        return None
+    rest = (op_of(node) for node in recorder.graph.nodes)
+    if is_guess(result) or any(op and op.name not in ("size", "getattr") for op in rest):
         return None
     weight, bias = map(recorder.attributes.get, parameters)
-    return weight, bias, result.kwargs["weight_offset"]
+    name, dims = result.target.__name__, len(normalized_dims(result))
+    return name, dims, weight, bias, given["weight_offset"], given["eps"], example(result).dtype
 
 
 def _generate(recorder: Recorder, call: Call, fixed: dict[int, int] | None) -> tuple[Any, Any]:

@@ -60,7 +60,10 @@ def _outcome(module: nn.Module, model: nn.Module, excluded: set[int]) -> tuple[A
         return None, None  # To trace each Linear and convolution would only take time.
 
     plan = survey.typical_plan(module, model)
-    for name in sorted(plan.activations):
+    if ops and survey.takes_optional_tensor(module):  # Such as a gate, which is usually given.
+        fuller = survey.typical_plan(module, model, optional=1)
+        plan = fuller if fuller.fused else plan
+    for name in sorted(plan.inlined):
         if id(getattr(module, name)) in excluded:
             return None, f"has an excluded {name}"
     if plan.refusal is None:

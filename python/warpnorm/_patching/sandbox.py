@@ -31,6 +31,7 @@ _PURE |= {function for function in vars(math).values() if callable(function)}
 # Their answers depend on the moment, so each becomes a guard.
 _QUERIES = {torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype}
 _QUERIES |= {torch.get_default_dtype, torch.jit.is_scripting, torch.jit.is_tracing}
+_INERT_CONSTRUCTORS = (nn.Module.__module__, nn.SiLU.__module__)
 _FORBIDDEN = {
     "has a try block": {"SETUP_FINALLY", "PUSH_EXC_INFO"},
     "changes a global": {"STORE_GLOBAL", "DELETE_GLOBAL"},
@@ -46,6 +47,10 @@ def _refuse(reason: str) -> Callable[..., NoReturn]:
         raise Refusal(reason)
 
     return refuse
+
+
+def _untracked(label: str) -> Refusal:
+    return Refusal(f"reads {label}, whose changes cannot be tracked")
 
 
 class StandIn:
@@ -67,6 +72,15 @@ class StandIn:
 
 def _parts(stand_in: StandIn) -> Any:
     return object.__getattribute__(stand_in, "parts")
+
+
+class _Registry(StandIn):
+    """Stands for a dict of classes or functions, such as a table of activations by name."""
+
+    def __getitem__(self, key: str) -> Any:
+        return _parts(self)[1]("__getitem__")(key)
+
+    __iter__ = __contains__ = _refuse("searches a dict")
 
 
 class _FixedList(list[Any]):
@@ -91,6 +105,7 @@ class Sandbox:
         self.names: dict[str, Any] = {}  # The objects that those name.
         self._recorder = recorder
         self._stand_ins: dict[int, StandIn] = {}  # One for each object, so that `is` works.
+        self._registries: dict[int, tuple[str, str]] = {}  # The source and the label of each.
 
     def name(self, value: Any) -> str:
         self.names[name := f"o{id(value):x}"] = value
@@ -124,7 +139,7 @@ class Sandbox:
             return self.admit(member.fget, f"{cls}.{name}.fget", label)(this)
         runs_code = hasattr(member, "__get__") and name not in vars(module)
         if runs_code and not isinstance(member, (FunctionType, staticmethod)):
-            raise Refusal(f"reads {label}, whose changes cannot be tracked")
+            raise _untracked(label)
         if not hasattr(module, name):
             self.guard(f"not hasattr({path}, {name!r})")
             raise AttributeError(name)
@@ -171,7 +186,37 @@ class Sandbox:
             stand_in = StandIn(value, partial(self._member, value), self._callable(value))
             return self._stand_ins.setdefault(id(value), stand_in)
         guard("type({0}) is {2}")
-        raise Refusal(f"reads {label}, whose changes cannot be tracked")
+        if isinstance(value, dict) and source is not None:
+            return self._registry(value, source, label)
+        raise _untracked(label)
+
+    def _registry(self, table: dict[Any, Any], source: str, label: str) -> StandIn:
+        def read(name: str) -> Any:
+            if name != "__getitem__":
+                raise _untracked(label)
+            return partial(self._member(type(table), name), this)
+
+        self._registries[id(table)] = source, label
+        this = _Registry(table, read, _refuse("calls a dict"))
+        return this
+
+    def _entry(self, registry: StandIn, key: Any) -> Any:
+        source, label = self._registries[id(table := _parts(registry)[0])]
+        if type(key) is not str or not callable(value := dict.get(table, key)):
+            raise _untracked(label)
+        return self.admit(value, f"dict.__getitem__({source}, {key!r})", label)
+
+    def _construct(self, cls: Any) -> StandIn:
+        """A new module whose making runs none but torch's code. It must be an activation."""
+        is_inert = type(cls) is type and cls.__new__ is object.__new__
+        is_inert = is_inert and cls.__setattr__ is nn.Module.__setattr__
+        constructor = next(base for base in cls.__mro__ if "__init__" in vars(base))
+        if not is_inert or constructor.__module__ not in _INERT_CONSTRUCTORS:
+            raise Refusal(f"makes a {cls.__name__}")
+        self.guard(f"{self.name(cls)}.__init__ is {self.name(cls.__init__)}")
+        module = cls()
+        call = partial(self._recorder.call_activation, module, self.name(module))
+        return StandIn(None, _refuse(f"inspects a new {cls.__name__}"), call)
 
     def _member(self, owner: Any, name: str) -> Any:
         if name == "apply" and isinstance(owner, type):
@@ -181,11 +226,12 @@ class Sandbox:
         # What torch and math define stays as it is, unless someone has replaced it.
         fixed = isinstance(owner, ModuleType) and owner.__name__.split(".")[0] in ("torch", "math")
         fixed = fixed and (not isinstance(value, FunctionType) or value in _tensor_ops())
+        fixed = fixed or (value is dict.__getitem__ and owner is dict)
         return self.admit(value, None if fixed else f"{self.name(owner)}.{name}", label)
 
     def _callable(self, function: Any) -> Callable[..., Any]:
         special = {isinstance: self._isinstance, super: self._super, float: self._recorder.float}
-        special[torch.autocast] = self._recorder.autocast
+        special |= {torch.autocast: self._recorder.autocast, dict.__getitem__: self._entry}
         if isinstance(function, (MethodType, ModuleType)):
             return _refuse(f"calls {function.__name__}")
         if function in special:
@@ -193,22 +239,27 @@ class Sandbox:
         if function in _PURE:
             return function
         if function in _QUERIES:
-            return partial(self._query, function)
+            return partial(self.query, function)
         if function in _tensor_ops():
             return partial(self._recorder.call, function)
+        if isinstance(function, type) and issubclass(function, nn.Module):
+            return partial(self._construct, function)
         if isinstance(function, FunctionType):
             return lambda *args, **kwargs: self._confined(function)(*args, **kwargs)
         return _refuse(f"calls {function.__name__}")
 
-    def _query(self, function: Callable[..., Any], *args: Any) -> Any:
+    def query(self, function: Callable[..., Any], *args: Any) -> Any:
         answer = function(*args)
         self.guard(f"{self.name(function)}(*{self.name(args)}) == {self.name(answer)}")
         return answer
 
     def _isinstance(self, value: Any, kinds: Any) -> bool:
         kinds = tuple(_parts(kind)[0] for kind in (kinds if type(kinds) is tuple else [kinds]))
-        if type(value) is StandIn:
-            raise Refusal("branches on types")
+        if issubclass(type(value), StandIn):
+            real = _parts(value)[0]
+            if not isinstance(real, (type, FunctionType)):  # Those are guarded by identity.
+                raise Refusal("branches on types")
+            return isinstance(real, kinds)
         return self._recorder.isinstance(value, kinds)
 
     def _super(self, cls: Any = None, this: Any = None) -> StandIn:

@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from warpnorm._fusing import WHY_UNFUSED
-from warpnorm._patching.activating import is_wrapped
+from warpnorm._fusing.labels import WHY_UNFUSED
 from warpnorm._patching.calls import typical_call
 from warpnorm._patching.plans import Plan, plan_for
 from warpnorm._patching.recorder import is_bare
+from warpnorm._patching.wrapping import is_wrapped
 from warpnorm._torch_internals import children_of
 
 _ORDERS = ((0, 1, 2), (0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 2, 3, 4))
@@ -43,10 +43,9 @@ def obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def typical_plan(module: nn.Module, model: nn.Module) -> Plan:
+def typical_plan(module: nn.Module, model: nn.Module, optional: int = 0) -> Plan:
     """The first plan that fuses something for a usual input, or else the one that got furthest."""
-    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    count = sum(p.default is p.empty for p in _positional(module)) + optional
     plans = []
     for order in _ORDERS:
         plan = plan_for(module, typical_call(order, max(count, 1), module, model), always=True)
@@ -57,6 +56,15 @@ def typical_plan(module: nn.Module, model: nn.Module) -> Plan:
     return min(
         plans, key=lambda plan: (plan.refusal is not None, "cannot be traced" in str(plan.refusal))
     )
+
+
+def takes_optional_tensor(module: nn.Module) -> bool:
+    return next((p.default is None for p in _positional(module) if p.default is not p.empty), False)
+
+
+def _positional(module: nn.Module) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 # ---- Code that cannot be traced can still be read. That decides what is reported. ----

@@ -1,0 +1,78 @@
+"""What was fused and what was not, in the words of `patch`'s report and the backend's log."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from warpnorm._fusing.patterns.channels import scale_and_shift
+from warpnorm._fusing.patterns.gates import ONLY_IN_GATES
+from warpnorm._fusing.spellings import op_of
+
+_NO_PATTERN = "is not part of a formula that warpnorm has"
+_NO_KERNEL = "has no fused op"
+# torch's ops that betray a norm or an activation, and why they usually remain.
+WHY_UNFUSED = {
+    **dict.fromkeys(ONLY_IN_GATES, "is one kernel already, and torch's saves less for backward"),
+    **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "batch_norm"), _NO_PATTERN),
+    **dict.fromkeys(("instance_norm", "gelu", "silu", "rsqrt", "var", "std", "erf"), _NO_PATTERN),
+    **dict.fromkeys(("glu", "normalize"), _NO_PATTERN),
+    **dict.fromkeys(("local_response_norm", "tanh"), _NO_KERNEL),
+    **dict.fromkeys(("elu", "celu", "selu", "prelu", "rrelu", "leaky_relu", "relu6"), _NO_KERNEL),
+    **dict.fromkeys(("mish", "softplus", "hardswish", "hardsigmoid", "hardtanh"), _NO_KERNEL),
+}
+# A root may be anything, and a child's activation is fused by itself if its gate is not.
+_REPORTED_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
+
+
+def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]:
+    """The name of each such op in the graph, and the reason."""
+    found = []
+    for node in graph.nodes:
+        if (op := op_of(node)) is None:
+            continue
+        if op.name in WHY_UNFUSED and "reads_as" not in node.meta:
+            found.append((op.name, reasons.get(node, WHY_UNFUSED[op.name])))
+        elif op.name in _REPORTED_IF_DECLINED and node in reasons:
+            found.append((_REPORTED_IF_DECLINED[op.name], reasons[node]))
+    return found
+
+
+def describe(node: Node) -> str:
+    """What a fused node computes, in a few words."""
+    name = node.target.__name__  # type: ignore[union-attr]
+    given: Any = node.kwargs
+    if name == "activation":
+        return str(given["kind"])
+    if name == "gated_activation":
+        name = f"gated {given['kind']}"
+    elif node.target is scale_and_shift:
+        name = "frozen batch_norm" if _has_root(given["weight"]) else "scale and shift"
+    details: list[Any] = [
+        given.get("weight_offset") and f"{given['weight_offset']:g} + weight",
+        given.get("groups", 1) > 1 and "grouped",
+        given.get("gate_first") and "gate first",
+        given.get("limit") and "clamped",
+        given.get("up_offset") and f"{given['up_offset']:g} + up",
+        "up" in given
+        and _is_packed(given)
+        and ("interleaved" if given.get("interleaved") else "packed"),
+        given.get("dropout") and "dropout",
+        given.get("residual") and not name.startswith("add_") and "residual",
+        given.get("activation"),
+    ]
+    return ", ".join(filter(None, (name, *details)))
+
+
+def _has_root(node: Node, depth: int = 4) -> bool:
+    """Whether a square root went into it, as a variance's does into a frozen BatchNorm's scale."""
+    if (op := op_of(node)) is None or not depth:
+        return False
+    return op.name in ("sqrt", "rsqrt") or any(
+        _has_root(x, depth - 1) for x in node.all_input_nodes
+    )
+
+
+def _is_packed(given: Any) -> bool:
+    ops = map(op_of, (given["gate"], given["up"]))
+    sources = [op.input for op in ops if op and op.name == "getitem"]
+    return given["up"] is None or (len(sources) == 2 and sources[0] is sources[1])

@@ -1,0 +1,147 @@
+"""Norms of `[N, C, ...]` tensors, and the sum and the activation that may follow them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from warpnorm import functional
+from warpnorm._fusing.fusion import Declined, Derived, Fusion
+from warpnorm._fusing.operands import addends, normalized_dims, only_reader, whole_weight
+from warpnorm._fusing.sites import Site
+from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._fusing.values import example, inverse, is_float_tensor
+
+_STATISTICS = ("running_mean", "running_var")
+_MODE = ("momentum", "eps", "cudnn_enabled")
+# The parameters of torch.nn.functional's function, and of torch's own.
+_CHANNEL_NORMS: dict[str, Any] = {
+    "group_norm": 2 * [("input", "num_groups", "weight", "bias", "eps", "cudnn_enabled")],
+    "batch_norm": [
+        ("input", *_STATISTICS, "weight", "bias", "training", *_MODE),
+        ("input", "weight", "bias", *_STATISTICS, "training", *_MODE),
+    ],
+    "instance_norm": [
+        ("input", *_STATISTICS, "weight", "bias", "use_input_stats", *_MODE),
+        ("input", "weight", "bias", *_STATISTICS, "use_input_stats", *_MODE),
+    ],
+    "weight_norm": 2 * [("v", "g", "dim")],
+}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def channel_norm(node: Node) -> Fusion | None:
+    """One of torch's functions."""
+    op = op_of(node)
+    if op is None or op.name not in _CHANNEL_NORMS:
+        return None
+    names = _CHANNEL_NORMS[op.name][node.target is not getattr(torch.nn.functional, op.name, None)]
+    arguments = dict(zip(names, op.args, strict=False)) | op.kwargs
+    arguments.pop("cudnn_enabled", None)
+    if any(getattr(example(arguments.get(name)), "requires_grad", 0) for name in _STATISTICS):
+        raise Declined("has running statistics that require a gradient")
+    return Fusion(getattr(functional, op.name), arguments, [node])
+
+
+def frozen_batch_norm(site: Site) -> Fusion | None:
+    """`x * scale + shift`, with one of each for a channel."""
+    if example(site.input).ndim < 4 or example(site.input).dtype != example(site.root).dtype:
+        return None
+    for scale, shift in site.weights_and_biases(site.x, (1,)):
+        if scale is not None and shift is not None:
+            arguments = {"input": site.input, "weight": scale, "bias": shift}
+            return site.replaced_by(scale_and_shift, arguments)
+    return None
+
+
+def scale_and_shift(input: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Tensor:
+    weight, bias = weight.flatten(), bias.flatten()
+    mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
+    return functional.batch_norm(input, mean, variance, weight, bias, eps=0, **options)
+
+
+def batch_norm_then_add(node: Node) -> Fusion | None:
+    """`batch_norm(input) + residual`. Of two norms the later takes the sum, so neither moves."""
+    earlier, later = sorted(addends(node) or (node, node))
+    for norm, residual in ((later, earlier), (earlier, later)):
+        if (
+            norm is not residual
+            and norm.target in (functional.batch_norm, scale_and_shift)
+            and norm.kwargs.get("activation") is norm.kwargs.get("residual") is None
+            and only_reader(norm) is node
+            and example(norm).dtype == example(node).dtype
+        ):
+            return Fusion(norm.target, norm.kwargs | {"residual": residual}, [node], [norm])
+    return None
+
+
+def norm_then_activation(node: Node) -> Fusion | None:
+    """`kind(norm(input))`"""
+    norm: Any
+    kind: Any
+    if (op := op_of(node)) and op.name == "relu":
+        norm, kind = op.input, "relu"
+    elif node.target is functional.activation and node.kwargs.get("bias") is None:
+        norm, kind = node.kwargs["input"], node.kwargs["kind"]
+    else:
+        return None
+    if not is_channel_norm(norm) or norm.kwargs.get("activation") is not None:
+        return None
+    if kind not in ("relu", "gelu", "silu"):
+        return None
+    return Fusion(norm.target, norm.kwargs | {"activation": kind}, [node], [norm])
+
+
+def is_channel_norm(node: Any) -> bool:
+    norms = (functional.group_norm, functional.batch_norm, functional.instance_norm)
+    return isinstance(node, Node) and node.target in (*norms, scale_and_shift)
+
+
+def permuted_row_norm(norm: Node) -> Fusion | None:
+    """A row norm between two permutes, which move the channels to the end and back."""
+    if not is_fused(norm) or norm.target not in (functional.layer_norm, functional.rms_norm):
+        return None
+    moved: Any = norm.kwargs["input"]
+    rank, result = example(moved).ndim, only_reader(norm)
+    order = [0, *range(2, rank), 1]
+    if rank < 3 or (_permutation(moved), _permutation(result)) != (order, inverse(order)):
+        return None
+    assert result is not None
+    if len(normalized_dims(norm)) > 1 or example(norm).dtype != example(moved).dtype:
+        return None
+    if norm.kwargs.get("round_before_scale"):
+        return None
+    steps = [norm]
+    if (op := op_of(copy := only_reader(result))) and op.name == "contiguous":
+        steps, result = [norm, result], copy
+    formats = (torch.contiguous_format, _CHANNELS_LAST.get(rank, torch.contiguous_format))
+    format = next((f for f in formats if example(result).is_contiguous(memory_format=f)), None)
+    if format is None:
+        return None
+
+    input = moved.args[0]
+    if not example(input).is_contiguous(memory_format=format):
+        input = Derived(_in_format, (input, format))  # The op keeps its input's.
+    arguments = {"input": input, "weight": whole_weight(norm)}
+    arguments |= {key: norm.kwargs[key] for key in ("bias", "eps") if key in norm.kwargs}
+    centered = norm.target is functional.layer_norm
+    function: Any = (
+        functional.channels_first_layer_norm if centered else functional.channels_first_rms_norm
+    )
+    return Fusion(function, arguments, [result], steps, bypassed=[moved])  # type: ignore[list-item]
+
+
+def _in_format(input: Tensor, format: torch.memory_format) -> Tensor:
+    return input.contiguous(memory_format=format)
+
+
+def _permutation(node: Node | None) -> list[int] | None:
+    """The order in which the node has its input's dimensions, if it does no more than that."""
+    op = op_of(node)
+    if not (op and op.args and op.name in ("permute", "transpose", "movedim", "moveaxis")):
+        return None
+    if op.in_place or len(node.all_input_nodes) > 1 or not is_float_tensor(op.input):  # type: ignore[union-attr]
+        return None
+    numbered = example(node).new_empty([*range(example(node).ndim)])  # Each size is its index.
+    return list(getattr(numbered, op.name)(*op.args[1:], **op.kwargs).shape)

@@ -1,0 +1,112 @@
+"""An RMSNorm whose rows are quantised, each by its largest magnitude."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from warpnorm import functional
+from warpnorm._fusing.fusion import Declined, Fusion
+from warpnorm._fusing.operands import normalized_dims, number, uncast, unclamp
+from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.values import example, is_float_tensor
+
+_LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127}
+_OWN_FLOOR = torch.finfo(torch.float32).tiny  # Of the op's scale.
+
+
+def norm_then_quantize(node: Node) -> Fusion | None:
+    """`(y / scale).to(dtype)`, for `y = rms_norm(x)` and `scale = y.abs().amax(-1) / largest`"""
+    cast = op_of(node)
+    if not cast or cast.name != "cast" or not is_float_tensor(cast.input):
+        return None
+    if (largest := _LARGEST.get(dtype := example(node).dtype)) is None:
+        return None
+    fusion = Fusion(functional.quantized_rms_norm, {}, [node])
+    quotient = _before_rounding(cast.input, largest, dtype, fusion)
+    divide = op_of(quotient)
+    if not divide or divide.name != "div" or divide.kwargs or len(divide.args) != 2:
+        return None
+    if not all(map(is_float_tensor, divide.args)):
+        return None
+    normed, scale = uncast(divide.args[0], fusion.steps), divide.args[1]
+    if example(scale).dtype != torch.float32 or _scaled_from(scale, largest, fusion) is not normed:
+        return None
+    fusion.results.append(scale)
+    fusion.steps += [quotient, normed]
+
+    norm: Any = normed
+    if normed.target is operator.getitem and normed.args[1] == 0:
+        norm = normed.args[0]
+        if norm.target is not functional.add_rms_norm or norm.kwargs.get("dropout"):
+            return None
+        sums = [user for user in norm.users if user.args[1:] == (1,)]
+        if norm.kwargs["residual"] is None or len(sums) > 1:
+            return None
+        fusion.results += sums
+        fusion.steps.append(norm)
+    elif norm.target is not functional.rms_norm:
+        return None
+    if len(normalized_dims(norm)) > 1:
+        return None
+    if example(normed).requires_grad:
+        raise Declined("quantises a value that requires a gradient")
+    kept = ("input", "normalized_shape", "weight", "eps", "residual", "weight_offset")
+    fusion.arguments = {key: norm.kwargs[key] for key in kept if key in norm.kwargs}
+    fusion.arguments["dtype"] = dtype
+    return fusion
+
+
+def _before_rounding(node: Node, largest: int, dtype: torch.dtype, fusion: Fusion) -> Any:
+    """A cast to an integer truncates, so that needs `round`. A clamp to the range is idle."""
+    rounds = False
+    while True:
+        node, low, high = unclamp(node, fusion.steps, fusion.numbers)
+        if (low is not None and low > -largest) or (high is not None and high < largest):
+            return None
+        op = op_of(node)
+        if not (op and op.name == "round" and len(op.args) == 1 and not op.kwargs):
+            return node if rounds != dtype.is_floating_point else None
+        fusion.steps.append(node)
+        node, rounds = op.input, True
+
+
+def _scaled_from(scale: Node, largest: int, fusion: Fusion) -> Node | None:
+    """The `y` of `y.abs().amax(-1, True) / largest`."""
+    passed: list[Node] = []
+    node, floor, ceiling = unclamp(scale, passed, fusion.numbers)
+    op = op_of(node)
+    if ceiling is not None or not op or op.name not in ("div", "mul") or op.kwargs:
+        return None
+    factor = number(op.args[1], fusion.numbers)
+    if not math.isclose(factor, largest if op.name == "div" else 1 / largest, rel_tol=1e-7):
+        return None
+    passed.append(node)
+    peak, peak_floor, ceiling = unclamp(op.input, passed, fusion.numbers)
+    magnitudes = _row_maximum_of(uncast(peak, passed), passed)
+    op = op_of(magnitudes := magnitudes and uncast(magnitudes, passed))
+    if ceiling is not None or not op or op.name != "abs":
+        return None
+    if floor not in (None, _OWN_FLOOR) or peak_floor is not None:
+        raise Declined("is quantised with a floor of its own under the scale")
+    fusion.steps += [*passed, magnitudes]  # type: ignore[list-item]
+    return uncast(op.input, fusion.steps)
+
+
+def _row_maximum_of(node: Node, passed: list[Node]) -> Node | None:
+    op, name = op_of(node), "amax"
+    if op and (op.name, *op.args[1:]) in (("getitem", 0), ("getattr", "values")):
+        passed.append(node)
+        node, op, name = op.input, op_of(op.input), "max"
+        passed += (user for user in node.users if not user.users)  # The indices.
+    if not op or op.name != name or not is_float_tensor(op.input):
+        return None
+    given = dict(zip(("input", "dim", "keepdim"), op.args, strict=False)) | op.kwargs
+    dim = given.get("dim")
+    dims = list(dim) if isinstance(dim, (list, tuple)) else [dim]
+    passed.append(node)
+    return (
+        op.input if given.get("keepdim") and dims in ([-1], [example(op.input).ndim - 1]) else None
+    )
