@@ -42,7 +42,7 @@ template <int Together>
 WARPNORM_INLINE void interleave(int64_t begin, int64_t end, int64_t step, auto lanes,
                                 const auto& compute, const auto& store) {
   int64_t i = begin;
-  for (; Together > 1 && i + (Together - 1) * step < end; i += Together * step) {
+  for (; kTuned && Together > 1 && i + (Together - 1) * step < end; i += Together * step) {
     decltype(compute(i, lanes)) results[Together];
 #pragma GCC unroll 8
     for (int k = 0; k < Together; ++k) results[k] = compute(i + k * step, lanes);

@@ -29,7 +29,7 @@ void visit_variant(const RowArguments& args, bool plain_columns, const F& f) {
         }
         f(RowVariant<T, Step, false, Plain>{});
       };
-      if constexpr (Step::kSpecialised && !kIsMixed<T>) {
+      if constexpr (kTuned && Step::kSpecialised && !kIsMixed<T>) {
         if (plain_columns) return with.template operator()<true>();
       }
       with.template operator()<false>();

@@ -21,7 +21,7 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
   using V = Vec<Acc>;
   constexpr bool kCentered = Variant::kCentered;
   // Rows that share each load and store of the sums.
-  constexpr int kTogether = Step::kSpecialised ? 2 : 1;
+  constexpr int kTogether = kTuned && Step::kSpecialised ? 2 : 1;
   const RowArguments args = shared;  // A local copy is known not to alias the output.
   const int64_t width = args.width, tile = tile_rows<Acc>(2 * width, kTogether);
   const int64_t ahead = args.run == 1 ? tile * args.samples : tile;

@@ -28,6 +28,14 @@ inline constexpr int kVectorBytes = 32;
 inline constexpr int kVectorBytes = 16;
 #endif
 
+// On x86 the portable build serves only double and old processors, so it spares build time: it
+// neither unrolls nor specialises.
+#if defined(__x86_64__) && !defined(__AVX2__)
+inline constexpr bool kTuned = false;
+#else
+inline constexpr bool kTuned = true;
+#endif
+
 template <typename T, int Bytes>
 struct VectorOf {
   using Type [[gnu::vector_size(Bytes)]] = T;

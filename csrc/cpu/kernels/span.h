@@ -206,16 +206,11 @@ void visit_storage(Types types, const F& f) {
     }
     f.template operator()<Mixed<Half>>();
   };
-#if defined(__x86_64__) && !defined(__AVX2__)
-  constexpr bool kQuick = false;
-#else
-  constexpr bool kQuick = true;
-#endif
-  if (types.narrowest == DType::BFloat16) return visit_half.template operator()<BFloat16, kQuick>();
+  if (types.narrowest == DType::BFloat16) return visit_half.template operator()<BFloat16, kTuned>();
 #if !defined(__AVX512BF16__) && !defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
   if (types.narrowest == DType::Float32) return f.template operator()<float>();
   if (types.narrowest == DType::Float16) {
-    return visit_half.template operator()<Float16, (kQuick && Specialised)>();
+    return visit_half.template operator()<Float16, (kTuned && Specialised)>();
   }
   if constexpr (kVectorBytes == 16) f.template operator()<double>();
 #endif
