@@ -74,6 +74,14 @@ def test_every_backend_and_type_gives_the_same_mask(backend, dtype):
         assert torch.equal(got, want), shape
 
 
+def test_a_draw_that_is_within_rounding_of_the_chance_falls_alike_in_every_type():
+    masks = []
+    for dtype in (torch.float32, torch.float64):
+        torch.manual_seed(4)  # One of its draws is 0.7 as float rounds it.
+        masks.append(kept((2048, 2048), 0.7, dtype=dtype))
+    assert torch.equal(*masks)
+
+
 @each_op
 def test_the_mask_does_not_depend_on_the_layout(device, op):
     for dims in (1, 3):

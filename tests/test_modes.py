@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import parity
@@ -133,3 +134,20 @@ def test_deterministic_algorithms_are_satisfied(device):
             parity.check(op.call(device=device))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("name", ["add_layer_norm_dropout", "gated_activation_clamped"])
+def test_a_plain_definition_selects_only_among_tensors_of_one_device(name):
+    """Otherwise `where` copies from the host, which a CUDA graph cannot capture."""
+    devices = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket is torch.ops.aten.where:
+                devices.update(x.device.type for x in args)
+            return func(*args, **(kwargs or {}))
+
+    call = OP[name].call(device="meta").with_leaves()
+    with Recorder():
+        torch.autograd.grad(sum(x.sum() for x in call()), call.input, create_graph=True)
+    assert devices == {"meta"}

@@ -10,6 +10,8 @@ from op_table import OP, rows
 SAMPLES = [
     *rows("rms_norm", "add_layer_norm", "group_norm_silu", "batch_norm", "batch_norm_eval"),
     *rows("weight_norm_dim1", "activation", "swiglu", "swiglu_packed"),
+    *rows("gated_rms_norm", "modulated_layer_norm", "channels_first_layer_norm"),
+    *rows("add_layer_norm_dropout", "batch_norm_residual", "gated_activation_clamped"),
 ]
 
 

@@ -52,11 +52,12 @@ TilePlan plan_row_backward(const RowArguments& args, bool specialised, const Dev
   if (packing.size > 1 && args.width <= int64_t{kTilePacks} * packing.size * kBackwardThreads) {
     packs = std::min(packs, kTilePacks);
   }
-  // Room for the weight and for each gradient, wanted or not, which must not change a row's bits.
-  const int room = specialised ? (args.centered ? 3 : 2)
-                               : 1 + std::ranges::count_if(args.reads, [](const Array& each) {
-                                   return each.data && each.extent != Extent::Element;
-                                 });
+  // Room for each shared gradient, wanted or not, which must not change a row's bits. A specialised
+  // step also keeps its weight there.
+  const int shared = std::ranges::count_if(args.reads, [](const Array& each) {
+    return each.data && (each.extent == Extent::Column || each.extent == Extent::Sample);
+  });
+  const int room = specialised ? (args.centered ? 3 : 2) : std::max(1, shared);
   const int thread_bytes = room * packs * accumulator_bytes(packing);
   const int max_threads = std::min(
       kBackwardThreads, (device.shared_bytes - kScratchBytes) / thread_bytes / kWarp * kWarp);

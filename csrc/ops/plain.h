@@ -29,6 +29,11 @@ Tensor activate(const Tensor& x, Activation kind);
 // The numbers that kernels draw for each element of `input`.
 Tensor uniform(const Tensor& input, const Tensor& key);
 
+// On x's device. `where` would copy a number there, which waits for the GPU and cannot be captured.
+inline Tensor beside(const Tensor& x, const Tensor& value) {
+  return value.device() == x.device() ? value : x.new_zeros({}) + value;
+}
+
 // The policy of core/step.h on whole tensors. With it, a step's formulas are its plain definition.
 template <typename Acc>
 struct Math {
@@ -40,13 +45,13 @@ struct Math {
   }
   static Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }
   static Tensor at_least(const Tensor& x, const Tensor& bound) {
-    return at::where(x < bound, bound, x);
+    return at::where(x < bound, beside(x, bound), x);
   }
   static Tensor at_most(const Tensor& x, const Tensor& bound) {
-    return at::where(x > bound, bound, x);
+    return at::where(x > bound, beside(x, bound), x);
   }
   static Tensor zero_if_less(const Tensor& a, const Tensor& b, const Tensor& value) {
-    return at::where(a < b, 0, value);
+    return at::where(a < b, 0, beside(a, value));
   }
   static Tensor activate(Activation kind, const Tensor& x) { return plain::activate(x, kind); }
   static Tensor activate(auto formula, const Tensor& x) { return activate(formula.kind, x); }
@@ -81,7 +86,9 @@ struct At {
     const ScalarType half = args.types.narrowest == DType::Float16 ? at::kHalf : at::kBFloat16;
     return x + (x.detach().to(half) - x.detach());
   }
-  Tensor uniform() const { return drawn.defined() ? drawn : plain::uniform(operands[kInput], operands[kKey]); }
+  Tensor uniform() const {
+    return drawn.defined() ? drawn : plain::uniform(operands[kInput], operands[kKey]);
+  }
 };
 
 // Calls f(at) for a call.

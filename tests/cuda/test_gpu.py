@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import parity
 import warpnorm
-from op_table import OP, OPS, channels_last
+from op_table import FLOORED, OP, OPS, QUANTIZED, channels_last
 
 pytestmark = [
     pytest.mark.gpu,
@@ -18,7 +18,7 @@ pytestmark = [
 
 BUSY_CYCLES = 20_000_000  # About 10 ms: long enough for a kernel on the wrong stream to run first.
 # Wide rows too, which take more launches and more shared memory than a kernel gets by default.
-CALLS = [(op, None) for op in OPS] + [(OP["layer_norm"], (40, 40000))]
+CALLS = [(op, None) for op in [*OPS, FLOORED]] + [(OP["layer_norm"], (40, 40000))]
 each_call = pytest.mark.parametrize(("op", "shape"), CALLS, ids=str)
 
 
@@ -55,6 +55,30 @@ def test_a_captured_graph_replays_on_new_values(op, shape):
     copy_into(call, source)
     graph.replay()
     parity.assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("used", [0, 1], ids=["normed", "summed"])
+def test_a_replayed_backward_has_the_mask_of_its_own_forward(used):
+    x = (torch.rand(64, 256, device="cuda") + 1).requires_grad_()
+    grad = torch.rand_like(x) + 1
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = warpnorm.add_rms_norm(x, None, (256,), dropout=0.5)
+        (found,) = torch.autograd.grad(outputs[used], x, grad)
+    for _ in range(2):
+        graph.replay()
+        assert (found[outputs[1] == 0] == 0).all()
+        assert (found[outputs[1] != 0] != 0).float().mean() > 0.99
+
+
+def test_a_captured_graph_quantises_new_values():
+    source, call = (QUANTIZED.call(device="cuda", seed=seed) for seed in (0, 1))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = call()
+    copy_into(call, source)
+    graph.replay()
+    parity.assert_same_bits(dict(enumerate(got)), dict(enumerate(source())))
 
 
 def capture_every_call_before_any_has_run():

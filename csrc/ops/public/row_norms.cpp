@@ -6,6 +6,7 @@
 
 #include <numeric>
 
+#include "core/random.h"
 #include "ops/dispatch.h"
 #include "ops/fused.h"
 #include "ops/nested.h"
@@ -76,7 +77,8 @@ void add_dropout(Call& call, double rate) {
   call.step = kStep<DropoutNorm>;
   if (rate == 0) return;
   check_forward(call);
-  call.options[kDropRate] = rate;
+  // A multiple of the draws' unit is exact in float, so that every type drops the same elements.
+  call.options[kDropRate] = std::ceil(rate / kUniformUnit) * kUniformUnit;
   call.options[kKeepScale] = rate < 1 ? 1 / (1 - rate) : 0;
   call.operands[kKey] = at::randint(std::numeric_limits<int64_t>::max(), {1},
                                     at::device(call.input().device()).dtype(at::kLong));
