@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.profiler import ProfilerActivity, profile
 
 import warpnorm
 
@@ -113,8 +113,9 @@ def calls(module: nn.Module) -> Iterator[Call]:
     required = [p.name for p in named if p.default is p.empty]
     choices = [required, *([*required, p.name] for p in named if p.default is None)]
     for input in inputs():
-        like, by_sample = torch.randn_like(input), torch.randn(len(input), WIDTH)
-        kinds = (like, by_sample, by_sample[:, None], torch.zeros(len(input), 1, dtype=torch.long))
+        like, batch = torch.randn_like(input), len(input)
+        shapes = [(WIDTH,), (batch, WIDTH), *((batch, parts, WIDTH) for parts in (1, 3, 6))]
+        kinds = [like, *map(torch.randn, shapes), torch.zeros(batch, 1, dtype=torch.long)]
         for names in choices:
             for last in kinds if names else [like]:
                 call = Call(input, dict.fromkeys(names, like) | dict.fromkeys(names[-1:], last))
@@ -143,6 +144,7 @@ def outcome(module: nn.Module, call: Call, autocast: bool) -> tuple[Any, Any] | 
 
 def distance(got: Tensor, expected: Tensor) -> Tensor:
     """Relative to the largest value among the features, be they last or in dimension 1."""
+    got, expected = got.squeeze(), expected.squeeze()  # A weight may be `[C, 1, 1]`.
     dim = 1 if expected.shape[1:2] == (WIDTH,) != expected.shape[-1:] else -1
     scale = expected.double().abs().amax(dim, keepdim=True).clamp(min=1e-3)
     return ((got.double() - expected.double()).abs() / scale).max()
@@ -186,23 +188,14 @@ def disagreement_on(call: Call, original: Any, patched: Any, autocast: bool, exa
     return None
 
 
-class OpNames(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(func.name())
-        return func(*args, **(kwargs or {}))
-
-
 def runs_own_fused_norm(module: nn.Module) -> bool:
     """Its children are unpatched first, so that theirs cannot pass for it."""
     for child in module.children():
         warpnorm.unpatch(child)
-    with OpNames() as names:
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
         list(calls(module))
-    return any(re.match("warpnorm::.*norm", name) for name in names.seen)
+    events = profiler.profiler.kineto_results.events()
+    return any(re.match("warpnorm::.*norm", event.name()) for event in events)
 
 
 def examine(module_name: str, class_name: str) -> tuple[str, str]:
@@ -214,7 +207,9 @@ def examine(module_name: str, class_name: str) -> tuple[str, str]:
     patched = copy.deepcopy(original)
     report = warpnorm.patch(patched)
     if "_norm" not in report.fused.get("", "").replace("frozen batch_norm", ""):
-        return "skipped", report.skipped.get("", "is not a norm itself")
+        in_child = any("_norm" in formula for formula in report.fused.values())
+        usual = "has only its child's norm fused" if in_child else "is not a norm itself"
+        return "skipped", report.skipped.get("", usual)
     if fault := disagreement(original, patched):
         return "skipped" if fault == NEVER_RAN else "wrong", fault
     if not runs_own_fused_norm(patched):

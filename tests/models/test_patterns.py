@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from model_support import assert_all_near, assert_near, fused_calls, randomised, with_patched_copy
-from test_backend import DECODER, TOKENS, assert_trains_the_same, compiled, transformer
+from test_backend import DECODER, TOKENS, assert_trains_the_same, compiled, step, transformer
 from test_patch_recognition import leaf
 from torch import nn
 from torch.nn import functional as F
@@ -140,6 +140,18 @@ def test_an_adaptive_norm_takes_in_its_child(make, op, dtype):
         inputs = torch.randn(batch, 5, WIDTH).to(dtype), torch.randn(batch, 6).to(dtype)
         assert runs(op, patched, *inputs) and fused_calls(patched, *inputs) == 1
         assert_same(original, patched, *inputs)
+
+
+def test_a_scale_and_a_shift_may_be_arguments():
+    class Modulating(nn.LayerNorm):
+        def forward(self, x, scale, shift):
+            return super().forward(x) * (1 + scale.unsqueeze(1)) + shift.unsqueeze(1)
+
+    original, patched, report = with_patched_copy(Modulating(WIDTH))
+    inputs = torch.randn(3, 5, WIDTH), *torch.randn(2, 3, WIDTH)
+    assert report.fused == {"": "modulated_layer_norm"}
+    assert runs("modulated_layer_norm", patched, *inputs)
+    assert_same(original, patched, *inputs)
 
 
 def hooked(module):
@@ -375,6 +387,14 @@ def test_dropout_is_fused_on_request_and_only_in_training(log):
     assert_near(run.eval()(x, residual)[0], model.norm(x + residual))
 
 
+def test_every_dropout_before_a_sum_is_fused_and_recomputing_keeps_its_mask(log):
+    sizes = {"vocab_size": 32, "d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 1}
+    model = transformer("T5EncoderModel", **sizes)
+    both = (compiled(model, options={"dropout": True, "recompute": flag}) for flag in (False, True))
+    torch.testing.assert_close(*(step(run, model, TOKENS) for run in both), rtol=0, atol=0)
+    assert log().count("2 x (add_rms_norm, dropout)") == 2
+
+
 # ---- Quantised norms ----
 
 
@@ -423,14 +443,32 @@ def peak(y):
 
 
 @pytest.mark.parametrize(
+    ("scaled", "count"),
+    [(lambda y: peak(y).clamp(min=1e-4) / 448, 1), (lambda y: (peak(y) / 448).clamp_min(1e-12), 2)],
+)
+def test_a_floor_under_the_scale_holds_for_tiny_rows(scaled, count):
+    def quantise(y):
+        return (y / (scale := scaled(y))).to(FP8), scale
+
+    original, patched, _ = with_patched_copy(Quantising(quantise))
+    usual = torch.randn(count, 4, WIDTH)
+    tiny = usual * torch.tensor([0, 1e-15, 1e-9, 1])[:, None]
+    with torch.no_grad():
+        for fused in (patched, compiled(original), compiled(patched, fullgraph=True)):
+            for inputs in (usual, tiny):
+                assert_same_quantised(fused(*inputs), original(*inputs))
+        for fused in (patched, compiled(original)):
+            assert "aten::amax" not in ops_run(lambda fused=fused: fused(*usual))
+
+
+@pytest.mark.parametrize(
     ("scaled", "rounded"),
     [
         (lambda y: peak(y) / 127, lambda q: q),
         (lambda y: peak(y) / 128, torch.round),
         (lambda y: peak(y) / 127, lambda q: q.round().clamp(-100, 127)),
         (lambda y: peak(y) / 127 + 1e-9, torch.round),
-        (lambda y: peak(y).clamp(min=1e-8) / 127, torch.round),
-        (lambda y: (peak(y) / 127).clamp(min=1e-12), torch.round),
+        (lambda y: (peak(y) / 127).clamp(min=1), torch.round),
         (lambda y: y.abs().amax(0, keepdim=True) / 127, torch.round),
         (lambda y: peak(2 * y) / 127, torch.round),
     ],

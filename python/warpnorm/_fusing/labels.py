@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 
 from warpnorm._fusing.patterns.channels import scale_and_shift
 from warpnorm._fusing.patterns.gates import ONLY_IN_GATES
+from warpnorm._fusing.patterns.quantized import quantized_above_floor
 from warpnorm._fusing.spellings import op_of
 
 _NO_PATTERN = "is not part of a formula that warpnorm has"
@@ -45,6 +46,8 @@ def describe(node: Node) -> str:
         return str(given["kind"])
     if name == "gated_activation":
         name = f"gated {given['kind']}"
+    elif node.target is quantized_above_floor:
+        name = "quantized_rms_norm, floored"
     elif node.target is scale_and_shift:
         name = "frozen batch_norm" if _has_root(given["weight"]) else "scale and shift"
     details: list[Any] = [

@@ -74,13 +74,14 @@ def _memory_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(order)
 
 
-def typical_call(layout_order: tuple[int, ...], count: int, *owners: nn.Module) -> Call:
-    """`count` tensors like the first floating-point parameter among `owners`."""
+def typical_call(order: tuple[int, ...], alike: bool, count: int, *owners: nn.Module) -> Call:
+    """`count` tensors like the first float parameter among `owners`, of one shape if `alike`."""
     parameters = chain.from_iterable(owner.parameters() for owner in owners)
     like = next((each for each in parameters if each.is_floating_point()), None)
     dtype = like.dtype if like is not None and like.itemsize > 1 else torch.float32
     device = like.device if like is not None and like.is_cuda else torch.device("cpu")
-    return Call(device, _autocast(device), tuple(enumerate([(dtype, layout_order, True)] * count)))
+    layouts = ((dtype, order, alike or index == 0) for index in range(count))
+    return Call(device, _autocast(device), tuple(enumerate(layouts)))
 
 
 def source_of(key: int | str) -> str:

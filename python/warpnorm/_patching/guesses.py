@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from warpnorm import _recomputing, functional
 from warpnorm._fusing.fusion import Declined, Fusion, nodes_in
+from warpnorm._fusing.patterns.quantized import QUANTIZERS
 from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import example, is_float_tensor, is_guess, same_shape
 from warpnorm._patching.calls import MADE_UP_SIZES
@@ -42,7 +43,7 @@ def veto(fusion: Fusion) -> None:
     if set(fusion.numbers) & set(MADE_UP_SIZES):
         raise Declined("holds at one width only")
     root, *rest = fusion.results
-    sums = rest if fusion.function is not functional.quantized_rms_norm else rest[1:]
+    sums = rest[1:] if fusion.function in QUANTIZERS else rest
     if any(user.op == "output" or user.target is invoke for node in sums for user in node.users):
         raise Declined("follows a sum whose gradient may be asked for")
     if not is_guess(root):

@@ -17,6 +17,7 @@ from warpnorm._fusing import fuse
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import describe
 from warpnorm._fusing.operands import normalized_dims
+from warpnorm._fusing.patterns.quantized import QUANTIZERS
 from warpnorm._fusing.patterns.rows import dropout_add_then_norm
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example, is_guess
@@ -149,8 +150,7 @@ def _record(recorder: Recorder, module: nn.Module, arguments: dict[int | str, An
 
 def _fused(recorder: Recorder, call: Call, fixed: dict[int, int]) -> Plan:
     def veto(fusion: Fusion) -> None:
-        is_forward_only = fusion.function is functional.quantized_rms_norm
-        if is_forward_only and recorder.sandbox.query(torch.is_grad_enabled):
+        if fusion.function in QUANTIZERS and recorder.sandbox.query(torch.is_grad_enabled):
             raise Declined("quantises a value that may require a gradient")
         guesses.veto(fusion)
 

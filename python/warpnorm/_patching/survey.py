@@ -47,8 +47,10 @@ def typical_plan(module: nn.Module, model: nn.Module, optional: int = 0) -> Plan
     """The first plan that fuses something for a usual input, or else the one that got furthest."""
     count = sum(p.default is p.empty for p in _positional(module)) + optional
     plans = []
-    for order in _ORDERS:
-        plan = plan_for(module, typical_call(order, max(count, 1), module, model), always=True)
+    # Further arguments mostly have the input's shape, as a gate does. A scale and a shift do not.
+    for order, alike in (*((order, True) for order in _ORDERS), (_ORDERS[0], False)):
+        call = typical_call(order, alike, max(count, 1), module, model)
+        plan = plan_for(module, call, always=True)
         assert plan is not None
         if plan.fused:
             return plan

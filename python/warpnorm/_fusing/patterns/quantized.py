@@ -2,9 +2,11 @@
 
 import math
 import operator
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from warpnorm import functional
@@ -12,9 +14,11 @@ from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.operands import normalized_dims, number, uncast, unclamp
 from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import example, is_float_tensor
+from warpnorm._tensors import is_in_memory
 
 _LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127}
 _OWN_FLOOR = torch.finfo(torch.float32).tiny  # Of the op's scale.
+_RARE_PEAK = 0.01  # A row's peak is 1 or more times its weights, so few rows fall below this.
 
 
 def norm_then_quantize(node: Node) -> Fusion | None:
@@ -32,7 +36,8 @@ def norm_then_quantize(node: Node) -> Fusion | None:
     if not all(map(is_float_tensor, divide.args)):
         return None
     normed, scale = uncast(divide.args[0], fusion.steps), divide.args[1]
-    if example(scale).dtype != torch.float32 or _scaled_from(scale, largest, fusion) is not normed:
+    scaled, floor = _scaled_from(scale, largest, fusion) or (None, 0.0)
+    if example(scale).dtype != torch.float32 or scaled is not normed:
         return None
     fusion.results.append(scale)
     fusion.steps += [quotient, normed]
@@ -56,7 +61,30 @@ def norm_then_quantize(node: Node) -> Fusion | None:
     kept = ("input", "normalized_shape", "weight", "eps", "residual", "weight_offset")
     fusion.arguments = {key: norm.kwargs[key] for key in kept if key in norm.kwargs}
     fusion.arguments["dtype"] = dtype
+    if floor > _OWN_FLOOR:
+        if not example(normed).is_cpu or floor * largest > _RARE_PEAK:
+            raise Declined("is quantised with a floor of its own under the scale")
+        fusion.function, fusion.arguments["floor"] = quantized_above_floor, floor
     return fusion
+
+
+def quantized_above_floor(
+    input: Tensor, floor: float, dtype: torch.dtype, residual: Tensor | None = None, **norm: Any
+) -> tuple[Tensor, ...]:
+    """The op, unless a row's scale is under `floor`. On a GPU that check would wait for it."""
+    if not torch.compiler.is_compiling() and is_in_memory(input):
+        results = functional.quantized_rms_norm(input, residual=residual, dtype=dtype, **norm)
+        with suppress(RuntimeError):  # Within vmap, no value can be read.
+            if not (results[1] < floor).any():
+                return results
+    summed = input if residual is None else input + residual
+    normed = functional.rms_norm(summed, out_dtype=torch.float32, **norm)
+    scale = (normed.abs().amax(-1, keepdim=True) / _LARGEST[dtype]).clamp(min=floor)
+    codes = normed / scale if dtype.is_floating_point else (normed / scale).round()
+    return (codes.to(dtype), scale) if residual is None else (codes.to(dtype), scale, summed)
+
+
+QUANTIZERS = (functional.quantized_rms_norm, quantized_above_floor)
 
 
 def _before_rounding(node: Node, largest: int, dtype: torch.dtype, fusion: Fusion) -> Any:
@@ -73,8 +101,8 @@ def _before_rounding(node: Node, largest: int, dtype: torch.dtype, fusion: Fusio
         node, rounds = op.input, True
 
 
-def _scaled_from(scale: Node, largest: int, fusion: Fusion) -> Node | None:
-    """The `y` of `y.abs().amax(-1, True) / largest`."""
+def _scaled_from(scale: Node, largest: int, fusion: Fusion) -> tuple[Node, float] | None:
+    """The `y` of `y.abs().amax(-1, True) / largest`, and the least that clamps let that be."""
     passed: list[Node] = []
     node, floor, ceiling = unclamp(scale, passed, fusion.numbers)
     op = op_of(node)
@@ -89,10 +117,8 @@ def _scaled_from(scale: Node, largest: int, fusion: Fusion) -> Node | None:
     op = op_of(magnitudes := magnitudes and uncast(magnitudes, passed))
     if ceiling is not None or not op or op.name != "abs":
         return None
-    if floor not in (None, _OWN_FLOOR) or peak_floor is not None:
-        raise Declined("is quantised with a floor of its own under the scale")
     fusion.steps += [*passed, magnitudes]  # type: ignore[list-item]
-    return uncast(op.input, fusion.steps)
+    return uncast(op.input, fusion.steps), max(floor or 0.0, (peak_floor or 0.0) / largest)
 
 
 def _row_maximum_of(node: Node, passed: list[Node]) -> Node | None:

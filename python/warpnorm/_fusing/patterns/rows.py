@@ -18,6 +18,7 @@ from warpnorm._fusing.operands import (
     normalized_dims,
     normalized_shape,
     number,
+    only_reader,
     uncast,
     without_offset,
 )
@@ -182,7 +183,8 @@ def add_then_norm(node: Node) -> Fusion | None:
 def dropout_add_then_norm(node: Node) -> Fusion | None:
     """`norm(dropout(input) + residual)`. The op drops other elements than torch would."""
     for dropped, residual in permutations(_terms(node) or (), 2):
-        if (op := op_of(dropped)) is None or op.name != "dropout":
+        # The residual may come from a dropout too, as the embeddings do.
+        if (op := op_of(dropped)) is None or op.name != "dropout" or not only_reader(dropped):
             continue
         given = dict(zip(("input", "p", "training"), op.args, strict=False)) | op.kwargs
         assumed: list[Any] = []
