@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import parity
+import reference
 from op_table import DTYPES, FULL_SIZE, OP, RUNNING, channels_last, family, rows
 
 SHAPES = {"row": (5, 300), "channel": (2, 6, 9, 11), "weight": (6, 5, 7)}
@@ -55,7 +56,24 @@ def test_means_that_differ_between_samples_and_channels(backend, op, arrange):
 def test_one_huge_outlier(backend, op, arrange, position, size):
     call = make(op, arrange, backend)
     call.input[(slice(None), *[position] * (call.input.dim() - 1))] = size
-    parity.check(call, through_the_norm(call))
+    gate_apart = call.arguments.get("gate_first")
+    wrt = [name for name in call.differentiable if not (gate_apart and name == "gate")]
+    parity.check(call, through_the_norm(call), wrt)
+
+
+@pytest.mark.parametrize("width", [300, 4096])
+@pytest.mark.parametrize("size", [1e4, 1e9])
+def test_the_gate_of_an_outlier_keeps_only_the_rounding_of_terms_that_cancel(backend, size, width):
+    call = OP["gated_rms_norm_first"].call((5, width), device=backend.device)
+    call.input[:, -1] = size
+    (grad,) = parity.random_grads(call)
+    got = parity.to_numpy(parity.run(call, [grad])["grad_gate"])
+    want = parity.expect(call)[1](parity.to_numpy(grad))["gate"]
+    assert parity.error(got[:, :-1], want[:, :-1]) <= parity.TOLERANCE[torch.float32]
+    gate, scaled = (parity.to_numpy(x[:, -1]) for x in (call["gate"], call["weight"] * grad))
+    opening, slope = reference.ACTIVATIONS["silu"](gate)
+    terms = np.sqrt(width) * np.abs(scaled * slope / opening)
+    assert (np.abs(got - want)[:, -1] <= 1e-6 * terms).all()
 
 
 def through_the_norm(call):

@@ -42,12 +42,24 @@ class Case:
         call = OP[self.op].call(self.shape, self.dtype, device, **self.dtypes)
         return call.map(self.change, list(call.tensors)[:1]) if self.change else call
 
+    def grads(self, call):
+        """Backward reads a sum that forward allocated, so only its gradient can be misaligned."""
+        grads = parity.random_grads(call)
+        return [*map(misaligned, grads)] if call.adds and self.change is misaligned else grads
+
     def check(self, device="cpu"):
-        (test_quantized.check if self.op == QUANTIZED.name else parity.check)(self.call(device))
+        call = self.call(device)
+        if self.op == QUANTIZED.name:
+            test_quantized.check(call)
+        else:
+            parity.check(call, self.grads(call))
 
     def run(self):
         torch.manual_seed(0)
-        return (test_quantized.results_of if self.op == QUANTIZED.name else parity.run)(self.call())
+        call = self.call()
+        if self.op == QUANTIZED.name:
+            return test_quantized.results_of(call)
+        return parity.run(call, self.grads(call))
 
 
 # A type, and an amount to add to a multiple of 8, for each format.
