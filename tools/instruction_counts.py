@@ -41,7 +41,7 @@ BUDGETS = [
     Budget("add_rms_norm", ROWS, 20, 18.5),
     Budget("swiglu", ROWS, 14.5, 22.5),
     Budget("group_norm_silu", (16, 320, 128, 128), 21.5, 41, "channels_last"),
-    Budget("group_norm_silu", (2, 320, 64, 64), 49.5, 67, "channels_last"),
+    Budget("group_norm_silu", (2, 320, 64, 64), 48.5, 66.5, "channels_last"),
 ]
 
 

@@ -121,10 +121,8 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
   LaneMerge<F>::for_each(plan, slice, [&](const LaneMerge<F>& merge) {
     const int64_t series = slice.series(args, merge.channel);
     const auto stats = load(stats_of<Acc>(args, series / plan.group_channels));
-    const auto merged = [&](int value) {
-      return merge.sum([&](int lane) { return merge.staged(value, lane); });
-    };
-    const Totals<Acc> total{merged(0), merged(1)};
+    const auto total = merge.sum(
+        [&](int lane) { return Totals<Acc>{merge.staged(0, lane), merge.staged(1, lane)}; });
     if (merge.writes) {
       store(partials + slice.partial(plan, merge.channel), channel_totals(args, total, stats));
     }

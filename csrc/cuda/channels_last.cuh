@@ -129,15 +129,15 @@ class LaneMerge {
     return staged_[value * F::kSize * kStageStride + lane * columns_];
   }
 
-  // The sum of term(lane) over the lanes.
+  // The sum of term(lane) over the lanes: of a number, or of both parts of Totals.
   template <typename Term>
-  WARPNORM_DEVICE Acc sum(Term&& term) const {
-    Acc total = 0;
+  WARPNORM_DEVICE auto sum(Term&& term) const {
+    decltype(term(0)) total{};
 #pragma unroll 2
     for (int lane = threadIdx.x & (mergers_ - 1); lane < lanes; lane += mergers_) {
       total += term(lane);
     }
-    return warp_sum(total, mergers_);
+    return over_mergers(total);
   }
 
  private:
@@ -150,6 +150,13 @@ class LaneMerge {
         mergers_(1 << plan.log2_mergers) {
     writes = wanted < slice.channels && (threadIdx.x & (mergers_ - 1)) == 0;
     staged_ = shared_memory<Acc>() + channel % F::kSize * kStageStride + channel / F::kSize;
+  }
+
+  WARPNORM_DEVICE Acc over_mergers(Acc own) const { return warp_sum(own, mergers_); }
+  WARPNORM_DEVICE Totals<Acc> over_mergers(const Totals<Acc>& own) const {
+    Acc sums[] = {own.terms, own.products};
+    detail::WarpScope{mergers_}.sum(sums);
+    return {sums[0], sums[1]};
   }
 
   int columns_, mergers_;
