@@ -157,12 +157,15 @@ def packed_halves_are_gathered_only_when_features_are_sharded(mesh):
 
 @scenario
 def the_groups_of_a_gated_norm_stay_whole(mesh):
-    def norm(x, gate, weight):
-        return warpnorm.gated_rms_norm(x, gate, (12,), weight, groups=3)
+    def norm(x, gate, weight, groups=4):
+        return warpnorm.gated_rms_norm(x, gate, (12,), weight, groups=groups)
 
     shape = (3, 5, 12)
     assert compare(mesh, norm, *[(shape, SEQUENCE)] * 2, ((12,), Replicate()))[2] == 0
-    compare(mesh, norm, *[(shape, FEATURES)] * 2, ((12,), Shard(0)))
+    by_features = *[(shape, FEATURES)] * 2, ((12,), Shard(0))
+    assert compare(mesh, norm, *by_features)[2] == 0
+    with pytest.raises(RuntimeError, match="redistribute"):
+        compare(mesh, partial(norm, groups=3), *by_features)
 
 
 @scenario

@@ -54,6 +54,8 @@ def test_a_tensor_that_does_not_fit_the_others_is_refused(device, op):
                 continue
             if names[i] == "input" and is_another_batch(args[i], spoiled[i], func):
                 continue
+            if args[i].dtype == torch.int64 and spoiled[i].shape == ():  # Still one key.
+                continue
             with pytest.raises((RuntimeError, IndexError)):
                 func(*spoiled)
 

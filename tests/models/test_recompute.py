@@ -192,7 +192,7 @@ def test_a_resnet_keeps_only_what_its_convolutions_return():
     for model in twins:
         model(x).square().sum().backward()
     same_bits(*([*gradients(model), *model.buffers()] for model in twins))
-    assert [round(bytes_kept(lambda m=m: m(x).sum()) / x.nbytes) for m in twins] == [12, 6]
+    assert [round(bytes_kept(lambda m=m: m(x).sum()) / x.nbytes) for m in twins] == [11, 6]
 
 
 def test_the_peak_of_a_step_falls():

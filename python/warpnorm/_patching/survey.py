@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -46,12 +47,19 @@ def obstacle(module: nn.Module) -> str | None:
 def typical_plan(module: nn.Module, model: nn.Module, optional: int = 0) -> Plan:
     """The first plan that fuses something for a usual input, or else the one that got furthest."""
     count = sum(p.default is p.empty for p in _positional(module)) + optional
-    plans = []
-    # Further arguments mostly have the input's shape, as a gate does. A scale and a shift do not.
-    for order, alike in (*((order, True) for order in _ORDERS), (_ORDERS[0], False)):
+
+    def plan_with(order: tuple[int, ...], alike: bool) -> Plan:
         call = typical_call(order, alike, max(count, 1), module, model)
         plan = plan_for(module, call, always=True)
         assert plan is not None
+        return plan
+
+    # Further arguments mostly have the input's shape, as a gate does. A scale and a shift do not.
+    unlike = [plan_with(_ORDERS[0], alike=False)] if count > 1 else []
+    if any(formula.startswith("modulated") for plan in unlike for formula in plan.fused):
+        return unlike[0]
+    plans = []
+    for plan in chain((plan_with(order, alike=True) for order in _ORDERS), unlike):
         if plan.fused:
             return plan
         plans.append(plan)
