@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import ProfilerActivity, profile
 
 import warpnorm
 
@@ -138,13 +137,16 @@ def outcome(module: nn.Module, call: Call, autocast: bool) -> tuple[Any, Any] | 
     outputs = result if isinstance(result, tuple) else [result]
     generator = torch.Generator().manual_seed(1)
     cotangents = [torch.randn(each.shape, generator=generator).to(each) for each in outputs]
-    wrt = [each for each in (input, *others, *module.parameters()) if each.requires_grad]
-    return outputs, torch.autograd.grad(outputs, wrt, cotangents, allow_unused=True)
+    arguments = [each for each in (input, *others) if each.requires_grad]
+    wrt = [*arguments, *(each for each in module.parameters() if each.requires_grad)]
+    grads = torch.autograd.grad(outputs, wrt, cotangents, allow_unused=True)
+    # A parameter's gradient is a sum that may cancel, so it is judged as one vector.
+    of_parameters = (grad if grad is None else grad.flatten() for grad in grads[len(arguments) :])
+    return outputs, [*grads[: len(arguments)], *of_parameters]
 
 
 def distance(got: Tensor, expected: Tensor) -> Tensor:
     """Relative to the largest value among the features, be they last or in dimension 1."""
-    got, expected = got.squeeze(), expected.squeeze()  # A weight may be `[C, 1, 1]`.
     dim = 1 if expected.shape[1:2] == (WIDTH,) != expected.shape[-1:] else -1
     scale = expected.double().abs().amax(dim, keepdim=True).clamp(min=1e-3)
     return ((got.double() - expected.double()).abs() / scale).max()
@@ -192,10 +194,9 @@ def runs_own_fused_norm(module: nn.Module) -> bool:
     """Its children are unpatched first, so that theirs cannot pass for it."""
     for child in module.children():
         warpnorm.unpatch(child)
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
         list(calls(module))
-    events = profiler.profiler.kineto_results.events()
-    return any(re.match("warpnorm::.*norm", event.name()) for event in events)
+    return any(re.match("warpnorm::.*norm", event.name) for event in profile.function_events)
 
 
 def examine(module_name: str, class_name: str) -> tuple[str, str]:
