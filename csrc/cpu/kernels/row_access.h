@@ -44,7 +44,8 @@ int64_t tile_rows(int64_t width, int64_t fewest) {
   return std::clamp(kTileElements / width / fewest * fewest, fewest, kLanes<Acc>);
 }
 
-// Where one row lies in each operand. The compiler drops what a pass does not use.
+// Where one row lies in each operand. As long as none is copied, the compiler keeps what a pass
+// uses in registers and drops the rest.
 template <typename Variant>
 struct Row {
   using T = typename Variant::Storage;
@@ -54,8 +55,8 @@ struct Row {
   Column columns[kOperands];
   uint64_t key = 0, first_index = 0;
 
-  Row() = default;
-  Row(const RowArguments& args, int64_t row) {
+  // Once it is `summed`, the stored sum stands in for the input.
+  Row(const RowArguments& args, int64_t row, bool summed = false) {
     const auto open = [&]<typename Operand>(Operand) {
       const Rows& operand = args.reads[Operand::slot];
       if constexpr (Operand::extent == Extent::Column) {
@@ -73,11 +74,14 @@ struct Row {
     for (int slot = 0; slot < kGradients; ++slot) {
       writes[slot] = Span<T>(args.writes[slot], row * args.width);
     }
+    if (summed) reads[kInput] = writes[kSummed];
   }
+  Row(const Row&) = delete;
 
-  // Asks for column i of each Element operand, `rows` rows further on.
-  void prefetch(const RowArguments& args, int64_t rows, int64_t i) const {
-    Variant::Step::Operands::for_each([&]<typename Operand>(Operand) {
+  // Asks for column i of each Element operand, `rows` rows further on. GCC deletes a call that only
+  // prefetches, so these must be inlined before it looks.
+  WARPNORM_INLINE void prefetch(const RowArguments& args, int64_t rows, int64_t i) const {
+    Variant::Step::Operands::for_each([&]<typename Operand>(Operand) __attribute__((always_inline)) {
       const Rows& operand = args.reads[Operand::slot];
       if (Operand::extent != Extent::Element || !(Operand::required || operand.data)) return;
       reads[Operand::slot].prefetch(i + rows * operand.strides[0]);

@@ -25,8 +25,10 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
   const RowArguments args = shared;  // A local copy is known not to alias the output.
   const int64_t width = args.width, tile = tile_rows<Acc>(2 * width, kTogether);
   const int64_t ahead = args.run == 1 ? tile * args.samples : tile;
+  const int64_t grad_ahead = ahead * args.reads[kGradOutput].strides[0];
 
-  struct SavedRow : Row<Variant> {
+  struct SavedRow {
+    Row<Variant> spans;
     Statistics<V> stats;
   };
   const auto open = [&](int64_t index) {
@@ -45,36 +47,26 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
   const auto measure = [&](int64_t index) {
     const SavedRow row = open(index);
     const auto means = sum_runs(0, width, 1, 0, args.share.as<Acc>(), [&](int64_t i, auto lanes) {
-      row.writes[kInput].prefetch(i);
-      return terms_at(at<Variant>(args, row, i, lanes), row);
+      row.spans.writes[kInput].prefetch(i);
+      return terms_at(at(args, row.spans, i, lanes), row);
     });
     return Totals<V>{kCentered ? means.terms : V{},
                      unless_floored<Acc>(means.products, row.stats.rstd, args)};
   };
 
-  const auto write = [&]<int Count>(int64_t first, const Totals<V>& tile_means, int64_t lane) {
-    SavedRow rows[Count];
-    Totals<V> means[Count];
-#pragma GCC unroll 8
-    for (int r = 0; r < Count; ++r) {
-      rows[r] = open(first + r);
-      means[r] = {splat(tile_means.terms[lane + r]), splat(tile_means.products[lane + r])};
-    }
+  // Takes rows first + R..., whose means are in those lanes from `lane` on.
+  const auto write = [&]<int... R>(int64_t first, const Totals<V>& tile_means, int64_t lane) {
+    const SavedRow rows[] = {open(first + R)...};
+    const Totals<V> means[] = {
+        {splat(tile_means.terms[lane + R]), splat(tile_means.products[lane + R])}...};
     sweep<Acc>(width, [&](int64_t i, auto lanes) {
       V sums[kGradients] = {};
-      Terms<V> terms[Count];
-#pragma GCC unroll 8
-      for (int r = 0; r < Count; ++r) {
-        rows[r].prefetch(args, ahead, i);
-        rows[r].reads[kGradOutput].prefetch(i + ahead * args.reads[kGradOutput].strides[0]);
-        terms[r] = terms_at(at<Variant>(args, rows[r], i, lanes, &sums[0]), rows[r]);
-      }
-#pragma GCC unroll 8
-      for (int r = 0; r < Count; ++r) {
-        const V grad = project<M, kCentered>(terms[r].term, terms[r].factor, means[r]);
-        Step::source_backward(at<Variant>(args, rows[r], i, lanes, &sums[0]),
-                              grad * rows[r].stats.rstd);
-      }
+      const auto here = [&](int r) { return at(args, rows[r].spans, i, lanes, &sums[0]); };
+      (rows[R].spans.prefetch(args, ahead, i), ...);
+      (rows[R].spans.reads[kGradOutput].prefetch(i + grad_ahead), ...);
+      const Terms<V> terms[] = {terms_at(here(R), rows[R])...};
+      const V grads[] = {project<M, kCentered>(terms[R].term, terms[R].factor, means[R])...};
+      (Step::source_backward(here(R), grads[R] * rows[R].stats.rstd), ...);
       Step::Operands::for_each([&]<typename Operand>(Operand) {
         if constexpr (Operand::extent == Extent::Column || Operand::extent == Extent::Sample) {
           const Span<Acc> partial(static_cast<Acc*>(block.sums[Operand::slot]));
@@ -88,10 +80,10 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
     const int64_t rows = std::min(tile, block.end - first);
     const auto means = total_each<Acc>(rows, [&](int64_t r) { return measure(first + r); });
     int64_t r = 0;
-    for (; kTogether > 1 && r + kTogether <= rows; r += kTogether) {
-      write.template operator()<kTogether>(first + r, means, r);
+    if constexpr (kTogether == 2) {
+      for (; r + 2 <= rows; r += 2) write.template operator()<0, 1>(first + r, means, r);
     }
-    for (; r < rows; ++r) write.template operator()<1>(first + r, means, r);
+    for (; r < rows; ++r) write.template operator()<0>(first + r, means, r);
   }
 }
 

@@ -66,20 +66,14 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
     });
   };
 
-  // As the passes after the first see it.
-  const auto reopened = [&](Row<Variant> row) {
-    if (sums) row.reads[kInput] = row.writes[kSummed];
-    return row;
-  };
-
   const auto repeat_pass = [&](int64_t index, Acc pivot) {
-    const auto row = reopened({args, index});
+    const Row<Variant> row(args, index, sums);
     return means_of(
         [&](int64_t i, auto lanes) { return Step::source(at(args, row, i, lanes)) - pivot; });
   };
 
   const auto write = [&](int64_t index, const Statistics<Acc>& own) {
-    const Row<Variant> next(args, index + tile), row = reopened({args, index});
+    const Row<Variant> next(args, index + tile), row(args, index, sums);
     const Statistics<V> stats{splat(own.rstd), splat(own.pivot), splat(own.correction)};
     const auto xhat = [&](int64_t i, auto lanes) {
       next.prefetch(args, 0, i);

@@ -143,7 +143,7 @@ class Span {
   }
 
   // The index may lie beyond the data.
-  void prefetch(int64_t i) const {
+  WARPNORM_INLINE void prefetch(int64_t i) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data_) + i * sizeof(T)));
   }
@@ -154,7 +154,7 @@ class Span {
   }
 
  private:
-  T* data_ = nullptr;
+  T* data_;  // With a default, an array of Spans would be cleared by a loop and stay in memory.
 };
 
 template <typename Half>
@@ -177,7 +177,7 @@ class Span<Mixed<Half>> {
   Floats store(int64_t i, Floats v, auto lanes) const {
     return is_half_ ? as<Half>().store(i, v, lanes) : as<float>().store(i, v, lanes);
   }
-  void prefetch(int64_t i) const { as<Half>().prefetch(is_half_ ? i : 2 * i); }
+  WARPNORM_INLINE void prefetch(int64_t i) const { as<Half>().prefetch(is_half_ ? i : 2 * i); }
   static Floats round_to_half(Floats v) { return Span<Half>::round_to_half(v); }
 
  private:
@@ -186,8 +186,8 @@ class Span<Mixed<Half>> {
     return Span<T>(static_cast<T*>(data_));
   }
 
-  bool is_half_ = false;
-  void* data_ = nullptr;
+  bool is_half_;
+  void* data_;
 };
 
 template <typename T>
