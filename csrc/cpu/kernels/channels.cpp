@@ -29,9 +29,32 @@ struct SliceSpans {
   }
 };
 
+// What one build of the passes knows. With `Alone`, the input is the only Element operand: the
+// loops need not ask for others, and are worth unrolling.
+template <typename T, typename F, bool Alone>
+struct ChannelVariant {
+  using Storage = T;
+  using Formula = F;
+  static constexpr bool kAlone = Alone;
+};
+
+template <typename T>
+void visit_variant(const ChannelArguments& args, const auto& f) {
+  bool alone = kTuned && !kIsMixed<T>;
+  Step::Operands::for_each([&]<typename Operand>(Operand) {
+    if (Operand::extent == Extent::Element && !Operand::required) {
+      alone &= !args.reads[Operand::slot].data;
+    }
+  });
+  FusedActivations::visit(args.activation, [&]<typename F>(F) {
+    alone ? f(ChannelVariant<T, F, (kTuned && !kIsMixed<T>)>{}) : f(ChannelVariant<T, F, false>{});
+  });
+}
+
 // The `at` of core/step.h. What it reads it also prefetches, `ahead` elements on.
-template <typename T, bool Writes, typename Lanes>
+template <typename Variant, bool Writes, typename Lanes>
 struct SliceAt {
+  using T = typename Variant::Storage;
   using Math = VectorMath<AccOf<T>>;
 
   const SliceSpans<T>& spans;
@@ -40,7 +63,7 @@ struct SliceAt {
 
   template <typename Operand>
   bool has(Operand /*operand*/) const {
-    return static_cast<bool>(spans.reads[Operand::slot]);
+    return !Variant::kAlone && spans.reads[Operand::slot];
   }
   template <typename Operand>
   Vec<AccOf<T>> read(Operand /*operand*/) const {
@@ -65,53 +88,53 @@ WARPNORM_KERNEL void measure(const ChannelArguments& args, const GroupSet<AccOf<
   SliceWalk(args, set, slice).pooling(pooled).measure(partials, input);
 }
 
-template <typename T, typename Formula>
+template <typename Variant, typename T = typename Variant::Storage>
 WARPNORM_KERNEL void write_output(const ChannelArguments& args, const GroupSet<AccOf<T>>& set,
                                   Slice slice) {
   const SliceWalk walk(args, set, slice);
   const SliceSpans<T> spans(args, slice);
   const int64_t ahead = walk.ahead();
-  walk.write(spans.writes[kOutput], [&](auto get) {
+  walk.template write<(Variant::kAlone ? 4 : 1)>(spans.writes[kOutput], [&](auto get) {
     return [&, map = map_from<AccOf<T>>(get)](int64_t i, auto lanes) {
-      const SliceAt<T, false, decltype(lanes)> at{spans, ahead, i, lanes};
+      const SliceAt<Variant, false, decltype(lanes)> at{spans, ahead, i, lanes};
       const auto z = map.template apply<Math<AccOf<T>>>(at.read(Input{}) - map.pivot);
-      return Step::finish(at, Formula{}, z);
+      return Step::finish(at, typename Variant::Formula{}, z);
     };
   });
 }
 
 // Binds coefficients to a function that gives {h, d}, where h is the gradient of the map's result.
-template <typename T, typename Formula, bool Writes>
+template <typename Variant, bool Writes, typename T>
 auto gradient_terms(const SliceSpans<T>& spans, int64_t ahead) {
   return [&spans, ahead](auto get) {
     return [&spans, ahead, map = map_from<AccOf<T>>(get)](int64_t i, auto lanes) {
-      const SliceAt<T, Writes, decltype(lanes)> at{spans, ahead, i, lanes};
+      const SliceAt<Variant, Writes, decltype(lanes)> at{spans, ahead, i, lanes};
       const auto d = at.read(Input{}) - map.pivot;
       const auto z = map.template apply<Math<AccOf<T>>>(d);
-      return Terms<Vec<AccOf<T>>>{Step::finish_backward(at, Formula{}, z, at.read(GradOutput{})),
-                                  d};
+      return Terms<Vec<AccOf<T>>>{
+          Step::finish_backward(at, typename Variant::Formula{}, z, at.read(GradOutput{})), d};
     };
   };
 }
 
 // The other operands' gradients need no means, and so are written here.
-template <typename T, typename Formula>
+template <typename Variant, typename T = typename Variant::Storage>
 WARPNORM_KERNEL void sum_gradient(const ChannelArguments& args, const GroupSet<AccOf<T>>& set,
                                   Slice slice, Table<AccOf<T>> partials) {
   const SliceWalk walk(args, set, slice);
   const SliceSpans<T> spans(args, slice);
-  walk.sum(partials, gradient_terms<T, Formula, true>(spans, walk.ahead()));
+  walk.sum(partials, gradient_terms<Variant, true>(spans, walk.ahead()));
 }
 
-template <typename T, typename Formula>
+template <typename Variant, typename T = typename Variant::Storage>
 WARPNORM_KERNEL void write_gradient(const ChannelArguments& args, const GroupSet<AccOf<T>>& set,
                                     Slice slice) {
   using V = Vec<AccOf<T>>;
   const SliceWalk walk(args, set, slice);
   const SliceSpans<T> spans(args, slice);
-  const auto bind_terms = gradient_terms<T, Formula, false>(spans, walk.ahead());
+  const auto bind_terms = gradient_terms<Variant, false>(spans, walk.ahead());
   const bool given = args.reduction == Reduction::Given;
-  walk.write(spans.writes[kInput], [&](auto get) {
+  walk.template write<(Variant::kAlone ? 4 : 1)>(spans.writes[kInput], [&](auto get) {
     return [&, terms = bind_terms(get), weight = get(kWeight), rstd = get(kRstd),
             means = Totals<V>{get(kMeanTerm), get(kMeanProduct)}](int64_t i, auto lanes) {
       const auto [h, d] = terms(i, lanes);
@@ -231,8 +254,8 @@ WARPNORM_KERNEL void merge_gradient(const ChannelArguments& args, const Tiling& 
 template <typename T>
 void forward(const ChannelArguments& args, Runtime& runtime) {
   using Acc = AccOf<T>;
-  decltype(&write_output<T, formula::Identity>) write = nullptr;
-  FusedActivations::visit(args.activation, [&]<typename F>(F) { write = write_output<T, F>; });
+  void (*write)(const ChannelArguments&, const GroupSet<Acc>&, Slice) = nullptr;
+  visit_variant<T>(args, [&]<typename Variant>(Variant) { write = write_output<Variant>; });
   const bool given = args.reduction == Reduction::Given;
   const Tiling tiling(args);
   tiling.run<Acc>(runtime, [&](const auto& for_each_set, const auto& for_each_slice) {
@@ -254,11 +277,11 @@ void forward(const ChannelArguments& args, Runtime& runtime) {
 template <typename T>
 void backward(const ChannelArguments& args, Runtime& runtime) {
   using Acc = AccOf<T>;
-  decltype(&sum_gradient<T, formula::Identity>) sum = nullptr;
-  decltype(&write_gradient<T, formula::Identity>) write = nullptr;
-  FusedActivations::visit(args.activation, [&]<typename F>(F) {
-    sum = sum_gradient<T, F>;
-    write = write_gradient<T, F>;
+  void (*sum)(const ChannelArguments&, const GroupSet<Acc>&, Slice, Table<Acc>) = nullptr;
+  void (*write)(const ChannelArguments&, const GroupSet<Acc>&, Slice) = nullptr;
+  visit_variant<T>(args, [&]<typename Variant>(Variant) {
+    sum = sum_gradient<Variant>;
+    write = write_gradient<Variant>;
   });
   const Tiling tiling(args);
   const ColumnSums<T> grad_weight(args.writes[Weight::slot], tiling.blocks.count, args.channels,

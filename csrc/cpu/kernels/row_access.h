@@ -81,11 +81,12 @@ struct Row {
   // Asks for column i of each Element operand, `rows` rows further on. GCC deletes a call that only
   // prefetches, so these must be inlined before it looks.
   WARPNORM_INLINE void prefetch(const RowArguments& args, int64_t rows, int64_t i) const {
-    Variant::Step::Operands::for_each([&]<typename Operand>(Operand) __attribute__((always_inline)) {
-      const Rows& operand = args.reads[Operand::slot];
-      if (Operand::extent != Extent::Element || !(Operand::required || operand.data)) return;
-      reads[Operand::slot].prefetch(i + rows * operand.strides[0]);
-    });
+    Variant::Step::Operands::for_each(
+        [&]<typename Operand>(Operand) __attribute__((always_inline)) {
+          const Rows& operand = args.reads[Operand::slot];
+          if (Operand::extent != Extent::Element || !(Operand::required || operand.data)) return;
+          reads[Operand::slot].prefetch(i + rows * operand.strides[0]);
+        });
   }
 };
 

@@ -41,8 +41,8 @@ class SliceWalk {
     return samples_ > 1 ? sample_stride_ : 512;
   }
 
-  // Stores what f gives.
-  template <typename T>
+  // Stores what f gives, `Together` vectors at a time.
+  template <int Together, typename T>
   void write(Span<T> to, const auto& bind) const {
     const auto store = [&, distance = ahead()](int64_t i, Vec<Acc> v, auto lanes) {
       to.prefetch(i + distance);
@@ -51,14 +51,15 @@ class SliceWalk {
     if (channels_last_) {
       for_each_column([&](int64_t c, int64_t begin, int64_t end, auto lanes) {
         const auto f = bind([&](int row) { return coefficients_.load(row, c); });
-        interleave<4>(begin, end, channels_, lanes, f, store);
+        interleave<Together>(begin, end, channels_, lanes, f, store);
       });
       return;
     }
     for (int64_t c = 0; c < channels_; ++c) {
       const auto f = bind([&](int row) { return splat(coefficients_[row][c]); });
       for (int64_t sample = 0; sample < samples_; ++sample) {
-        transform<Acc>(c * channel_stride_ + sample * sample_stride_, positions_, f, store);
+        transform<Acc, Together>(c * channel_stride_ + sample * sample_stride_, positions_, f,
+                                 store);
       }
     }
   }
