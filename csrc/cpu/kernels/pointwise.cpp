@@ -3,6 +3,7 @@
 #include "cpu/kernels/column_sums.h"
 #include "cpu/kernels/cpu_kernels.h"
 #include "cpu/kernels/pairs.h"
+#include "cpu/kernels/streaming.h"
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 namespace {
@@ -57,11 +58,11 @@ class Spans {
 };
 
 template <typename T, typename Step, typename Formula>
-WARPNORM_KERNEL void forward(const PointwiseArguments& args, Segment at) {
+WARPNORM_KERNEL void forward(const PointwiseArguments& args, Segment at, bool streamed) {
   const Span<T> output = row_of<T>(args.writes[kOutput], at.row, at.column);
   Spans<T, Step>(args, args.reads, at).reading([&](const auto& load) {
-    transform<AccOf<T>, Step::kSpecialised ? 4 : 1>(
-        0, at.length,
+    transform_or_stream<T, Step::kSpecialised ? 4 : 1>(
+        streamed, at.length,
         [&](int64_t i, auto lanes) {
           const auto [input, partner] = load(i, lanes);
           return Step::template forward<VectorMath<AccOf<T>>>(args, Formula{}, input, partner);
@@ -104,18 +105,20 @@ void visit_variant(const PointwiseArguments& args, const F& f) {
   });
 }
 
-// Calls f(block, column, length) for every chunk of every block of rows.
+// Calls f(block, column, length, streamed) for every chunk of every block of rows. Only an `output`
+// that is given may be streamed.
 template <typename F>
 void for_each_chunk(Runtime& runtime, int64_t blocks, int64_t block_rows, int64_t width,
-                    const F& f) {
-  const int64_t chunks = ceil_div(width, kChunk);
-  parallel_for(runtime, blocks * chunks, block_rows * (width / chunks),
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t task = begin; task < end; ++task) {
-                   const int64_t column = task % chunks * kChunk;
-                   f(task / chunks, column, std::min(kChunk, width - column));
-                 }
-               });
+                    const Rows* output, const F& f) {
+  const int64_t chunks = ceil_div(width, kChunk), elements = block_rows * (width / chunks);
+  parallel_for(runtime, blocks * chunks, elements, [&](int64_t begin, int64_t end) {
+    const bool streamed = output && should_stream(*output, width, (end - begin) * elements);
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t column = task % chunks * kChunk;
+      f(task / chunks, column, std::min(kChunk, width - column), streamed);
+    }
+    if (streamed) finish_streaming();
+  });
 }
 
 template <typename T>
@@ -126,8 +129,8 @@ void run_backward(void (*kernel)(const PointwiseArguments&, Segment, Span<AccOf<
   const RowBlocks blocks =
       summed.data ? RowBlocks::for_sums(args.rows, args.width) : RowBlocks(args.rows, 1);
   const ColumnSums<T> totals(summed, blocks.count, args.width, runtime);
-  for_each_chunk(runtime, blocks.count, blocks.size, args.width,
-                 [&](int64_t block, int64_t column, int64_t length) {
+  for_each_chunk(runtime, blocks.count, blocks.size, args.width, nullptr,
+                 [&](int64_t block, int64_t column, int64_t length, bool /*streamed*/) {
                    const Span<AccOf<T>> sums(totals.start(block, column, length));
                    for (int64_t row = blocks.begin(block); row < blocks.end(block); ++row) {
                      kernel(args, {row, column, length}, sums);
@@ -139,13 +142,14 @@ void run_backward(void (*kernel)(const PointwiseArguments&, Segment, Span<AccOf<
 }  // namespace
 
 void pointwise_forward(const PointwiseArguments& args, Runtime& runtime) {
-  void (*kernel)(const PointwiseArguments&, Segment) = nullptr;
+  void (*kernel)(const PointwiseArguments&, Segment, bool) = nullptr;
   visit_variant(args, [&]<typename T, typename Step, typename Formula>() {
     kernel = forward<T, Step, Formula>;
   });
-  for_each_chunk(
-      runtime, args.rows, 1, args.width,
-      [&](int64_t row, int64_t column, int64_t length) { kernel(args, {row, column, length}); });
+  for_each_chunk(runtime, args.rows, 1, args.width, &args.writes[kOutput],
+                 [&](int64_t row, int64_t column, int64_t length, bool streamed) {
+                   kernel(args, {row, column, length}, streamed);
+                 });
 }
 
 void pointwise_backward(const PointwiseArguments& args, Runtime& runtime) {

@@ -2,6 +2,7 @@
 // stays busy throughout: the first pass prefetches the output, the second the next rows.
 #include "cpu/kernels/cpu_kernels.h"
 #include "cpu/kernels/row_access.h"
+#include "cpu/kernels/streaming.h"
 #include "cpu/kernels/sums.h"
 
 namespace warpnorm::cpu::WARPNORM_ISA {
@@ -33,6 +34,7 @@ void write_quantised(const RowArguments& args, int64_t row, const auto& output) 
 
 template <typename Variant>
 WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t end) {
+  using T = typename Variant::Storage;
   using Step = typename Variant::Step;
   using Acc = typename Variant::Acc;
   using M = VectorMath<Acc>;
@@ -41,6 +43,8 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
   const RowArguments args = shared;  // A local copy is known not to alias the output.
   const int64_t width = args.width, tile = tile_rows<Acc>(width, 1);
   const bool sums = Step::kSums && args.writes[kSummed].data;
+  const bool streamed =
+      kCanStream<T> && should_stream(args.writes[kOutput], width, (end - begin) * width);
 
   const auto means_of = [&](const auto& deviation) {
     const auto means = sum_runs(0, width, 1, 0, args.share.as<Acc>(), [&](int64_t i, auto lanes) {
@@ -52,16 +56,18 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
 
   const auto first_pass = [&](int64_t index) {
     const Row<Variant> row(args, index);
+    // An output that is streamed or quantised is not fetched. Asking for the input costs nothing.
+    const Span<T> wanted = streamed || Step::kQuantises ? row.reads[kInput] : row.writes[kOutput];
     if constexpr (Step::kSums) {
       if (sums) {
         return means_of([&](int64_t i, auto lanes) {
-          if (!Step::kQuantises) row.writes[kOutput].prefetch(i);
+          wanted.prefetch(i);
           return row.writes[kSummed].store(i, Step::sum(at(args, row, i, lanes)), lanes);
         });
       }
     }
     return means_of([&](int64_t i, auto lanes) {
-      if (!Step::kQuantises) row.writes[kOutput].prefetch(i);
+      wanted.prefetch(i);
       return Step::source(at(args, row, i, lanes));
     });
   };
@@ -83,9 +89,10 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
       return Step::finish(at(args, row, i, lanes), x);
     };
     if constexpr (!Step::kQuantises) {
-      transform<Acc, Step::kSpecialised ? 4 : 1>(0, width, xhat, [&](int64_t i, V x, auto lanes) {
-        row.writes[kOutput].store(i, finish(i, x, lanes), lanes);
-      });
+      transform_or_stream<T, Step::kSpecialised ? 4 : 1>(
+          streamed, width, xhat, [&](int64_t i, V x, auto lanes) {
+            row.writes[kOutput].store(i, finish(i, x, lanes), lanes);
+          });
       constexpr int kSize = row_stats_size(kCentered);
       Acc* const saved = static_cast<Acc*>(args.stats);
       if (saved) std::memcpy(saved + index * kSize, &own, kSize * sizeof(Acc));
@@ -111,6 +118,7 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
     const V rstd = inverse_sqrt(denominator<Acc>(moments.variance, args));
     for (int64_t r = 0; r < rows; ++r) write(first + r, {rstd[r], pivot[r], moments.correction[r]});
   }
+  if (streamed) finish_streaming();
 }
 
 }  // namespace
