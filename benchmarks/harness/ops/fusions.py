@@ -30,7 +30,7 @@ def mamba_norm(input: Tensor, gate: Tensor, shape: Shape, weight: Tensor, eps: f
     return weight * F.rms_norm(input * F.silu(wide(gate)), shape, None, eps).to(input.dtype)
 
 
-def gated_norm(name: str, grid: Grid, stock: Function, **options: bool) -> Op:
+def gated_norm(name: str, grid: Grid, stock: Function, **options: Any) -> Op:
     operands = partial(row_operands, addends=2, affine=1)
     ours = partial(warpnorm.gated_rms_norm, **options)
     return Op(name, "gated norms", grid, operands, ours, stock, (3, 5))
