@@ -52,8 +52,8 @@ void RunningStats::update(const Tensor& stats) const {
 
 void RunningStats::update(const PlainChannelNorm& norm) const {
   const auto blend = [&](const Tensor& running, const Tensor& statistic) {
-    const Tensor old = running.detach();
-    old.copy_(plain::widen(old) * (1 - momentum) + statistic.detach().mean({0, 2}) * momentum);
+    const Tensor old = running.detach(), average = statistic.detach().mean(at::IntArrayRef{0, 2});
+    old.copy_(plain::widen(old) * (1 - momentum) + average * momentum);
   };
   const auto n = static_cast<double>(count.guard_int(__FILE__, __LINE__));
   blend(mean, norm.mean);

@@ -20,7 +20,7 @@ void align_samples(const Tensor& input, Tensor& scale, Tensor& shift) {
   keep_outside(-input.dim(), -1, 1);
   keep_outside(-2, -input.dim() - 1, -1);
   for (Tensor* each : {&scale, &shift}) {
-    if (each->defined() && each->sym_sizes() != shape) *each = each->expand_symint(shape);
+    if (each->defined() && !each->sym_sizes().equals(shape)) *each = each->expand_symint(shape);
   }
 }
 
