@@ -32,16 +32,18 @@ def _build(name: str, *command: object) -> Path:
     )
 
 
+def _compile(source: Path, instruction_set: str, *more: str) -> Path:
+    flags = [*RECIPE["cpu"]["flags"], *INSTRUCTION_SETS[instruction_set], *more]
+    flags += [f"-DWARPNORM_ISA={instruction_set}", *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    return _build(f"arm-{instruction_set}-{source.name}.o", CROSS_COMPILER, *flags, "-c", source)
+
+
 def _guest(instruction_set: str) -> Path:
-    cpu = RECIPE["cpu"]
-    flags = [*cpu["flags"], *INSTRUCTION_SETS[instruction_set], f"-DWARPNORM_ISA={instruction_set}"]
-    flags += shlex.split(os.environ.get("CXXFLAGS", ""))
-    sources = [path for pattern in cpu["sources"] for path in sorted(CSRC.glob(pattern))]
+    sources = [path for pattern in RECIPE["cpu"]["sources"] for path in sorted(CSRC.glob(pattern))]
+    jobs = [(path, each) for each in sorted({"baseline", instruction_set}) for path in sources]
+    jobs.append((HERE / "guest.cpp", "baseline", f"-DBFLOAT16_ISA={instruction_set}"))
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count()))) as pool:
-        objects = pool.map(
-            lambda path: _build(f"arm-{path.name}.o", CROSS_COMPILER, *flags, "-c", path),
-            [*sources, HERE / "guest.cpp"],
-        )
+        objects = pool.map(lambda job: _compile(*job), jobs)
     return _build("arm-guest", CROSS_COMPILER, "-static", *objects)
 
 

@@ -1,4 +1,4 @@
-// The Arm process. Each byte that it reads is the index of a kernel to run, which it echoes after.
+// The Arm process. It reads which kernel to run, and echoes the request when that has returned.
 #include <unistd.h>
 
 #include <array>
@@ -10,7 +10,11 @@
 #include "arm_runner/arena.h"
 #include "core/backend.h"
 
-namespace warpnorm::cpu::WARPNORM_ISA {
+namespace warpnorm::cpu::baseline {
+extern const Kernels kernels;
+}
+// A build for BF16 instructions has no other type.
+namespace warpnorm::cpu::BFLOAT16_ISA {
 extern const Kernels kernels;
 }
 
@@ -34,11 +38,12 @@ class SerialRuntime final : public warpnorm::Runtime {
 int main(int, char** argv) {
   using Kernel = void (*)(const void* arguments, warpnorm::Runtime&);
   using Table = std::array<Kernel, sizeof(warpnorm::Kernels) / sizeof(Kernel)>;
-  const auto kernels = std::bit_cast<Table>(warpnorm::cpu::WARPNORM_ISA::kernels);
+  const auto kernels = std::bit_cast<Table>(warpnorm::cpu::baseline::kernels);
+  const auto bfloat16 = std::bit_cast<Table>(warpnorm::cpu::BFLOAT16_ISA::kernels);
   const char* arguments = map_arena(std::atoi(argv[1]));
-  for (uint8_t index = 0; read(STDIN_FILENO, &index, 1) == 1;) {
+  for (Request request{}; read(STDIN_FILENO, &request, sizeof request) == sizeof request;) {
     SerialRuntime runtime;
-    kernels.at(index)(arguments, runtime);
-    if (write(STDOUT_FILENO, &index, 1) != 1) return 1;
+    (request.bfloat16 ? bfloat16 : kernels).at(request.index)(arguments, runtime);
+    if (write(STDOUT_FILENO, &request, sizeof request) != sizeof request) return 1;
   }
 }

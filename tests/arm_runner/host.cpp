@@ -61,8 +61,9 @@ struct Remote {
     return [](const Arguments& arguments, warpnorm::Runtime&) {
       const std::scoped_lock lock(state.mutex);
       std::memcpy(state.arena, &arguments, sizeof arguments);
-      uint8_t index = Index;
-      if (write(state.requests, &index, 1) != 1 || read(state.replies, &index, 1) != 1) {
+      Request request{Index, arguments.types.narrowest == warpnorm::DType::BFloat16};
+      if (write(state.requests, &request, sizeof request) != sizeof request ||
+          read(state.replies, &request, sizeof request) != sizeof request) {
         throw std::runtime_error("the Arm process has ended");
       }
     };

@@ -136,7 +136,7 @@ def test_timms_models_are_fused(name, log):
     fusion = {
         "e": "33 x (batch_norm, silu)",
         "r": "9 x (batch_norm, relu)",
-        "c": "5 x (channels_first_layer_norm)",
+        "c": "17 x (channels_first_layer_norm)",
     }
     assert fusion[name[0]] in log()
 
