@@ -43,6 +43,8 @@ Form parse_form(Name name) {
 Call any_call(Name step, std::array<Tensor, kReads> operands, Name form, c10::SymInt size,
               Name activation, double eps, at::ArrayRef<double> options, ScalarType dtype) {
   TORCH_CHECK(options.size() == kOptions, "warpnorm: expected ", kOptions, " options");
+  TORCH_CHECK(size > 0 || (size == 0 && operands[kInput].sym_numel() == 0),
+              "warpnorm: size must be positive, but is ", size);
   const Activation kind = activation == formula::Identity::name
                               ? Activation::Identity
                               : parse_activation<PointwiseActivations>(activation);

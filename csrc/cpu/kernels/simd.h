@@ -43,8 +43,9 @@ struct VectorOf {
 template <typename T, int Bytes = kVectorBytes>
 using Vec = typename VectorOf<T, Bytes>::Type;
 
+// Static, because g++ 11 exports a variable template whatever -fvisibility says.
 template <typename Acc>
-inline constexpr int64_t kLanes = kVectorBytes / sizeof(Acc);
+static constexpr int64_t kLanes = kVectorBytes / sizeof(Acc);
 
 using Floats = Vec<float>;
 using Doubles = Vec<double>;
