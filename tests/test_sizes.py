@@ -64,8 +64,8 @@ def test_more_than_65535_samples_with_a_norm_per_position(native_backend):
     rows("rms_norm", "add_layer_norm", "gated_rms_norm", "activation", "swiglu_packed"),
 )
 def test_an_output_beyond_the_cache_has_the_bits_of_its_halves(cpu_backend, set_threads, op, width):
-    set_threads(1)  # 16 MB for one thread are streamed, and 8 MB are not.
-    call = op.call((1024, width))
+    set_threads(1)  # 8 MB for one thread are streamed, and 4 MB are not.
+    call = op.call((512, width))
     halves = [call.map(lambda x, i=i: x.chunk(2)[i], FULL_SIZE)() for i in range(2)]
     for whole, *parts in zip(call(), *halves, strict=True):
         assert torch.equal(whole, torch.cat(parts))

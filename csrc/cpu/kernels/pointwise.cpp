@@ -10,6 +10,8 @@ namespace {
 
 // Short enough to share one long row evenly among threads, long enough to hide a task's set-up.
 constexpr int64_t kChunk = 4096;
+// How many elements ahead to prefetch. The processor's own prefetcher stops at each 4 KB page.
+constexpr int64_t kAhead = 512;
 
 struct Segment {
   int64_t row, column, length;
@@ -34,10 +36,12 @@ class Spans {
   void reading(const auto& f) const {
     if (kColumn && !partner_) {
       return f([&](int64_t i, auto lanes) {
+        input_.prefetch(i + kAhead);
         return Couple<T>{input_.load(i, lanes), Math<AccOf<T>>::splat(Partner::absent)};
       });
     }
     f([&](int64_t i, auto lanes) {
+      prefetch(i);
       if (!paired_) return Couple<T>{input_.load(i, lanes), partner_.load(i, lanes)};
       const auto [first, second] = load_pairs(input_, i, lanes);
       return Couple<T>{first, second};
@@ -46,12 +50,19 @@ class Spans {
 
   // A Column's gradient is left to be summed.
   void store(int64_t i, const Couple<T>& values, auto lanes) const {
+    prefetch(i);
     if (paired_) return store_pairs(input_, i, values.input, values.partner, lanes);
     input_.store(i, values.input, lanes);
     if (!kColumn) partner_.store(i, values.partner, lanes);
   }
 
  private:
+  void prefetch(int64_t i) const {
+    if (paired_) return;
+    input_.prefetch(i + kAhead);
+    if constexpr (!kColumn) partner_.prefetch(i + kAhead);
+  }
+
   bool paired_;
   Span<T> input_;
   std::conditional_t<kColumn, typename Span<T>::Parameter, Span<T>> partner_;
@@ -67,7 +78,10 @@ WARPNORM_KERNEL void forward(const PointwiseArguments& args, Segment at, bool st
           const auto [input, partner] = load(i, lanes);
           return Step::template forward<VectorMath<AccOf<T>>>(args, Formula{}, input, partner);
         },
-        [&](int64_t i, auto y, auto lanes) { output.store(i, y, lanes); });
+        [&](int64_t i, auto y, auto lanes) {
+          if (!std::is_same_v<decltype(lanes), Streamed>) output.prefetch(i + kAhead);
+          output.store(i, y, lanes);
+        });
   });
 }
 
@@ -83,6 +97,7 @@ WARPNORM_KERNEL void backward(const PointwiseArguments& args, Segment at, Span<A
         0, at.length,
         [&](int64_t i, auto lanes) {
           const auto [input, partner] = load(i, lanes);
+          grad_output.prefetch(i + kAhead);
           return Step::template backward<VectorMath<AccOf<T>>>(args, Formula{}, input, partner,
                                                                grad_output.load(i, lanes));
         },

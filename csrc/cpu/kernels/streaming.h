@@ -32,7 +32,7 @@ WARPNORM_INLINE void finish_streaming() {}
 // Whether a task streams its share of an output: `elements`, in whole cache lines from `rows`.
 // The bound is on one thread's share, because many threads have many caches.
 inline bool should_stream(const Rows& rows, int64_t width, int64_t elements) {
-  constexpr int64_t kFewestElements = (16 << 20) / sizeof(float), kLineBytes = 64;
+  constexpr int64_t kFewestElements = (8 << 20) / sizeof(float), kLineBytes = 64;
   return elements >= kFewestElements && rows.dtype == DType::Float32 &&
          (reinterpret_cast<uintptr_t>(rows.data) | width * sizeof(float)) % kLineBytes == 0;
 }
