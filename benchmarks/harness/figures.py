@@ -66,7 +66,7 @@ def commands(published: Published) -> str:
 def machine(published: Published) -> str:
     facts = published.kernels().environment
     return _paragraph(
-        f"The figures are from {facts['threads']} threads of an {facts['hardware']} processor with "
+        f"The figures are from {facts['threads']} threads on {facts['hardware']} with "
         f"{_name(facts['instruction_set'])}, under torch {facts['versions']['torch']}."
     )
 
@@ -98,6 +98,15 @@ def by_family(published: Published) -> str:
 
 def by_op(published: Published) -> str:
     return _by("Op", published.kernels().results, lambda result: f"`{result.op}`")
+
+
+def without_dropout(published: Published) -> str:
+    rest = [result for result in published.kernels().results if "dropout" not in result.op]
+    forward, training = (_times(geometric_mean(_speedups(rest, mode))) for mode in _MODES)
+    return _paragraph(
+        f"Dropout lifts the means: without it they are {forward} forward and {training} with "
+        "backward."
+    )
 
 
 def _case(result: Result) -> list[str]:
@@ -235,6 +244,20 @@ def inference_summary(published: Published) -> str:
         f"Over {len(ranked)} models, the backend runs inference at {_mean(run, 'backend')} of "
         f"eager's speed in the mean, from {least} to {most}. Inductor reaches "
         f"{_mean(run, 'inductor')}, and `patch` {_mean(run, 'patch')}."
+    )
+
+
+def training_summary(published: Published) -> str:
+    run = published.models("training")
+
+    def outcome(treatment: str) -> str:
+        kept = geometric_mean(result.kept for result in _of(run, treatment).values())
+        return f"{_mean(run, treatment)} and keeps {kept:.0%}"
+
+    return _paragraph(
+        f"In training, the backend with `recompute` runs at {outcome('backend+recompute')} of "
+        f"eager's memory for backward. Inductor runs at {outcome('inductor')}, and checkpointing "
+        f"at {outcome('checkpointing')}."
     )
 
 
