@@ -164,7 +164,7 @@ def the_groups_of_a_gated_norm_stay_whole(mesh):
     assert compare(mesh, norm, *[(shape, SEQUENCE)] * 2, ((12,), Replicate()))[2] == 0
     by_features = *[(shape, FEATURES)] * 2, ((12,), Shard(0))
     assert compare(mesh, norm, *by_features)[2] == 0
-    with pytest.raises(RuntimeError, match="redistribut(e|ion)"):
+    with pytest.raises(RuntimeError, match=r"redistribut(e|ion)"):
         compare(mesh, partial(norm, groups=3), *by_features)
 
 
