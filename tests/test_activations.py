@@ -84,14 +84,16 @@ def test_large_finite_values_saturate(backend, kind):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_a_limit_acts_as_torch_s_clamp_at_equality_infinity_and_nan(backend, interleaved, dtype):
+def test_a_limit_at_equality_infinity_and_nan(backend, interleaved, dtype):
     values = torch.tensor([-torch.inf, -3, -2, -1, 1, 2, 3, torch.inf, torch.nan], dtype=dtype)
     pairs = torch.cartesian_prod(values[1:], values).to(backend.device).requires_grad_()
     gate, up = pairs.unbind(1)
     got = warpnorm.gated_activation(
         pairs, kind="relu", limit=2, up_offset=0.5, interleaved=interleaved
     )[:, 0]
-    want = gate.clamp(max=2).relu() * (up.clamp(-2, 2) + 0.5)
+    # torch.clamp's gradient at the limit depends on the version.
+    want = torch.where(gate > 2, 2, gate).relu()
+    want = want * (torch.where(up.abs() > 2, up.detach().clamp(-2, 2), up) + 0.5)
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     slopes = [torch.autograd.grad(y.sum(), pairs)[0][~want.isnan()] for y in (got, want)]
     assert torch.equal(*slopes)

@@ -78,7 +78,7 @@ struct ClampedActivation : GatedActivation {
     return GatedActivation::forward<M>(args, f, M::at_most(gate, option<M>(args, kLimit)),
                                        clamped<M>(args, up));
   }
-  // As in torch.clamp, a value at the limit passes its gradient.
+  // A value at the limit passes its gradient.
   template <typename M, typename Formula, typename V>
   static WARPNORM_INLINE PointwiseGradients<V> backward(const Arguments& args, Formula f, V gate,
                                                         V up, V grad) {
