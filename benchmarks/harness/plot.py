@@ -42,7 +42,7 @@ def plot(run: Run, path: Path) -> None:
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.set_xlabel("Speed-up over the best peer (bars: geometric mean; dots: cases)")
-    figure.suptitle(title(run), fontsize="medium")
+    figure.suptitle(title(run), fontsize="medium", wrap=True)
     figure.legend(bars.values(), bars.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=130)
 
