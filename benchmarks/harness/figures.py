@@ -251,7 +251,7 @@ def training_summary(published: Published) -> str:
     run = published.models("training")
 
     def outcome(treatment: str) -> str:
-        kept = geometric_mean(result.kept for result in _of(run, treatment).values())
+        kept = geometric_mean(x.kept for x in _of(run, treatment).values() if x.kept is not None)
         return f"{_mean(run, treatment)} and keeps {kept:.0%}"
 
     return _paragraph(
