@@ -92,7 +92,7 @@ def reason_for_no_cuda() -> str | None:
 def instruction_sets() -> dict[str, list[str]]:
     """The flags of each build of the CPU kernels."""
     portable, others = BUILD["cpu"]["portable"], BUILD["cpu"].get(platform.machine(), {})
-    names = os.environ.get("WARPNORM_INSTRUCTION_SETS", "").split() or others
+    names = re.findall(r"[^\s,;]+", os.environ.get("WARPNORM_INSTRUCTION_SETS", "")) or others
     for name in names:
         if name not in portable | others:
             known = ", ".join(portable | others)

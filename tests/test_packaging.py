@@ -159,9 +159,10 @@ def test_a_cuda_build_that_cannot_be_made_is_refused(choice, message):
     assert message in run(sys.executable, "setup.py", "--version", fails=True, cwd=ROOT, **no_gpu)
 
 
-def test_an_unknown_instruction_set_is_refused():
+@pytest.mark.parametrize("names", ["baseline mmx", "baseline,mmx", "baseline, mmx", "baseline;mmx"])
+def test_only_the_unknown_instruction_set_of_a_list_is_refused(names):
     command = sys.executable, "setup.py", "--version"
-    printed = run(*command, fails=True, cwd=ROOT, WARPNORM_INSTRUCTION_SETS="baseline mmx")
+    printed = run(*command, fails=True, cwd=ROOT, WARPNORM_INSTRUCTION_SETS=names)
     assert "WARPNORM_INSTRUCTION_SETS takes baseline, " in printed and "has 'mmx'" in printed
 
 
