@@ -97,7 +97,9 @@ def instruction_sets() -> dict[str, list[str]]:
         if name not in portable | others:
             known = ", ".join(portable | others)
             raise SystemExit(f"warpnorm: WARPNORM_INSTRUCTION_SETS takes {known}, but has {name!r}")
-    return portable | {name: flags for name, flags in others.items() if name in names}
+    # A build for BF16 instructions leaves the other types to the one that it extends.
+    wanted = {*names, *(name.removesuffix("_bf16") for name in names)}
+    return portable | {name: flags for name, flags in others.items() if name in wanted}
 
 
 def library(with_cuda: bool) -> Extension:

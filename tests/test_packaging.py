@@ -4,6 +4,7 @@ The tests marked `packaging` build the library. With ccache, only the first such
 """
 
 import json
+import platform
 import shutil
 import site
 import sys
@@ -164,6 +165,14 @@ def test_only_the_unknown_instruction_set_of_a_list_is_refused(names):
     command = sys.executable, "setup.py", "--version"
     printed = run(*command, fails=True, cwd=ROOT, WARPNORM_INSTRUCTION_SETS=names)
     assert "WARPNORM_INSTRUCTION_SETS takes baseline, " in printed and "has 'mmx'" in printed
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the sets are x86-64's")
+def test_a_build_for_bf16_instructions_keeps_the_other_types_vectorised():
+    script = "import runpy; print(*runpy.run_path('setup.py')['INSTRUCTION_SETS'])"
+    command = sys.executable, "-c", script, "--version"
+    printed = run(*command, cwd=ROOT, WARPNORM_INSTRUCTION_SETS="avx512_bf16")
+    assert "baseline avx512 avx512_bf16" in printed.splitlines()
 
 
 @pytest.mark.parametrize(
