@@ -145,7 +145,7 @@ class LaneMerge {
   WARPNORM_DEVICE LaneMerge(const ChannelPlan& plan, const ChannelsLastSlice<F::kSize>& slice,
                             unsigned wanted)
       : channel(wanted < slice.channels ? wanted : 0),
-        lanes(at_most(slice.length, plan.lanes)),
+        lanes(min(slice.length, plan.lanes)),
         columns_(plan.columns),
         mergers_(1 << plan.log2_mergers) {
     writes = wanted < slice.channels && (threadIdx.x & (mergers_ - 1)) == 0;

@@ -30,26 +30,26 @@ class ContiguousWalk {
     const int64_t first = slice.begin + threadIdx.x;
     run_ = first / plan.run_packs;
     pack_ = first - run_ * plan.run_packs;
-    base_ = slice.series * plan.series_stride;
+    run_start_ = slice.series * plan.series_stride + run_ * plan.run_stride;
   }
 
   WARPNORM_DEVICE bool more() const { return left_ > 0; }
   WARPNORM_DEVICE int64_t run() const { return run_; }
-  WARPNORM_DEVICE int64_t offset() const {
-    return base_ + run_ * plan_.run_stride + pack_ * PackSize;
-  }
+  WARPNORM_DEVICE int64_t offset() const { return run_start_ + pack_ * PackSize; }
   WARPNORM_DEVICE void next() {
     left_ -= blockDim.x;
     pack_ += plan_.step_packs;
     const bool carry = pack_ >= plan_.run_packs;
     if (carry) pack_ -= plan_.run_packs;
-    run_ += plan_.step_runs + carry;
+    const int runs = plan_.step_runs + carry;
+    run_ += runs;
+    run_start_ += runs * plan_.run_stride;
   }
 
  private:
   const ChannelPlan& plan_;
   int left_;
-  int64_t base_, run_, pack_;
+  int64_t run_, run_start_, pack_;
 };
 
 }  // namespace warpnorm::cuda

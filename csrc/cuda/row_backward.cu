@@ -230,7 +230,8 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     });
   }
   if (phase == Phase::Reduce) return;
-  sums.write(typename Step::Operands{}, columns, partials, block.row_block, args.width);
+  const int64_t row_block = TileBlock(plan, first_block + afresh(blockIdx.x)).row_block;
+  sums.write(typename Step::Operands{}, columns, partials, row_block, args.width);
 }
 
 template <typename F, typename Step, typename Acc = typename F::Acc>
