@@ -49,6 +49,7 @@ class ContiguousWalk {
  private:
   const ChannelPlan& plan_;
   int left_;
+  // With run_start_ kept apart, run_ takes no registers where run() goes unused.
   int64_t run_, run_start_, pack_;
 };
 

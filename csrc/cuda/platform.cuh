@@ -12,8 +12,8 @@
 
 namespace warpnorm::cuda {
 
-// The same source takes the fewest registers on sm_90. From sm_100 on, for one, no instruction can
-// take an operand straight from the kernel's arguments.
+// The same source takes a few more registers before sm_90, and from sm_100 on, where no instruction
+// can take an operand straight from the kernel's arguments.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900
 inline constexpr bool kNeedsMoreRegisters = true;
 #else

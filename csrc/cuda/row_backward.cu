@@ -230,6 +230,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     });
   }
   if (phase == Phase::Reduce) return;
+  // Found afresh, so that it holds no registers during the loop.
   const int64_t row_block = TileBlock(plan, first_block + afresh(blockIdx.x)).row_block;
   sums.write(typename Step::Operands{}, columns, partials, row_block, args.width);
 }
