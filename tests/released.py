@@ -1,21 +1,28 @@
 """Writes the files in tests/data that stand for what users of a release have stored.
 
-    python tests/released.py  # once for each release, with that release installed
+    python tests/released.py format3  # once for each release, with that release installed
 
+Format 1 is commit a0d7db2, whose files end in 0.1.0. Format 2 is commit e9da912.
 Add files, and never rewrite one. The pickles name the classes here, so those stay as they are.
 """
 
+import copy
 import inspect
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.fx import symbolic_trace
+from torch.utils._pytree import tree_leaves
 
+import shipping
 import warpnorm
+from op_table import DROPPING, OP, QUANTIZED
 
 DATA = Path(__file__).parent / "data"
 
@@ -40,6 +47,75 @@ class HandWrittenGatedMLP(nn.Module):
 
     def forward(self, x):
         return self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+class HandWrittenChannelsFirstNorm(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels, 1, 1))
+
+    def forward(self, x):
+        centered = x - x.mean(1, keepdim=True)
+        return self.weight * centered / torch.sqrt(centered.pow(2).mean(1, keepdim=True) + 1e-6)
+
+
+class HandWrittenModulatedNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(width), nn.Linear(width, 2 * width)
+
+    def forward(self, x):
+        scale, shift = self.linear(x).chunk(2, -1)
+        return self.norm(x) * (1 + scale) + shift
+
+
+class OwnTrain(nn.Sequential):
+    def train(self, mode=True):
+        return super().train(mode)
+
+
+class Gated(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.norm = warpnorm.nn.GatedRMSNorm(4, **options)
+
+    def forward(self, x):
+        return self.norm(x, x.flip(-1))
+
+
+class EveryStep(nn.Module):
+    """Calls each function in each form, on its inputs alone."""
+
+    OPS = (
+        *shipping.VARIANTS,
+        *DROPPING,
+        QUANTIZED,
+        OP["rms_norm"].using(round_before_scale=True, out_dtype=torch.bfloat16),
+    )
+
+    def __init__(self):
+        super().__init__()
+        shapes = {"row": (2, 3, 5), "channel": (2, 6, 2, 3), "weight": (3, 2), "pointwise": (2, 5)}
+        self.calls = [
+            op.call(None if "normalized_shape" in op.options else shapes[op.family])
+            for op in self.OPS
+        ]
+        self.inputs = [x for call in self.calls for x in call.tensors.values()]
+
+    def forward(self, inputs):
+        given = (inputs[index] for index in range(len(self.inputs)))
+        calls = [
+            call.replace(**{name: next(given) for name in call.tensors}) for call in self.calls
+        ]
+        return [call() for call in calls]
+
+
+def seeded(function, *inputs):
+    """The results, and the inputs as the call leaves them. It works on copies of these."""
+    inputs = copy.deepcopy(inputs)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        return [x.float() for x in tree_leaves((function(*inputs), inputs))]
 
 
 def interface():
@@ -88,8 +164,26 @@ def own_modules():
     return trained(model, x), x
 
 
-def patched_modules():
-    model = nn.Sequential(
+def every_module():
+    """Each public module and an input for it, with parameters that are not the initial ones."""
+    found = [shipping.module_and_input(name) for name in shipping.MODULES if name != "GatedRMSNorm"]
+    x = torch.randn(3, 4)
+    found.append((trained(Gated(gate_first=True, groups=2), x), x))
+    return [(module.eval(), x) for module, x in found]
+
+
+def variants():
+    modules = (
+        warpnorm.nn.ResidualStack([nn.Linear(4, 4)], 4, dropout=0.5),
+        warpnorm.nn.ChannelsFirstRMSNorm(4, elementwise_affine=False),
+        Gated(kind="sigmoid"),
+    )
+    x = torch.randn(3, 4)
+    return [(trained(module, x), x) for module in modules]
+
+
+def patched_modules(**options):
+    model = OwnTrain(
         nn.BatchNorm2d(4),
         nn.SiLU(),
         nn.InstanceNorm2d(4, affine=True),
@@ -99,9 +193,11 @@ def patched_modules():
         nn.RMSNorm(8),
         HandWrittenRMSNorm(8),
         HandWrittenGatedMLP(8),
+        HandWrittenChannelsFirstNorm(4),
+        HandWrittenModulatedNorm(8),
     )
     x = torch.randn(2, 4, 3, 8)
-    warpnorm.patch(trained(model, x))
+    warpnorm.patch(trained(model, x), **options)
     return model, x
 
 
@@ -119,24 +215,42 @@ def write(version):
     one_line_each = re.sub(r"\[\s+(\S+),\s+(\S+),\s+(.+)\s+\]", r"[\1, \2, \3]", text)
     (DATA / f"interface-{version}.json").write_text(one_line_each + "\n")
 
-    patched, x = patched_modules()
-    torch.save([(patched, x, patched(x))], DATA / f"patched-{version}.pt")
+    patched = [patched_modules(), patched_modules(recompute=True)]
+    torch.save([(model, x, model(x)) for model, x in patched], DATA / f"patched-{version}.pt")
     model, x = own_modules()
-    cell, step = warpnorm.nn.LayerNormLSTMCell(2, 2), torch.randn(3, 2)
-    torch.save([(model, x, model(x)), (cell, step, cell(step))], DATA / f"modules-{version}.pt")
     torch.save((model.state_dict(), x, model(x)), DATA / f"state-{version}.pt")
-
     program = torch.export.export(model, (x,))
     save_program(program, DATA / f"program-{version}.pt2")
     save_program(program.run_decompositions(), DATA / f"decomposed-{version}.pt2")
+
+    modules = every_module()
+    # torch cannot pickle a parametrised module.
+    whole = [(m, x) for m, x in modules if not hasattr(m, "parametrizations")]
+    whole += [(model, x), *variants()]
+    torch.save([(m, x, m(x.clone())) for m, x in whole], DATA / f"modules-{version}.pt")
+    states = {type(m).__name__: (m.state_dict(), x, m(x.clone())) for m, x in modules}
+    torch.save(states, DATA / f"states-{version}.pt")
+
+    steps = EveryStep()
+    graphs = [(symbolic_trace(m), x) for m, x in whole]
+    graphs += [(symbolic_trace(copy.deepcopy(m).train()), x) for m, x in whole]
+    graphs.append((symbolic_trace(steps), steps.inputs))
+    records = [(copy.deepcopy(graph), x, seeded(graph, x)) for graph, x in graphs]
+    torch.save(records, DATA / f"graphs-{version}.pt")
+
+    program = torch.export.export(steps, (copy.deepcopy(steps.inputs),))
+    save_program(program, DATA / f"steps-program-{version}.pt2")
+    save_program(program.run_decompositions(), DATA / f"steps-decomposed-{version}.pt2")
+    torch.save((steps.inputs, seeded(steps, steps.inputs)), DATA / f"steps-{version}.pt")
 
     options = "--op rms_norm swiglu --shape 8x64 --dtype fp32 --peers eager --seconds 0 --json"
     script = Path(__file__).resolve().parents[1] / "benchmarks/run.py"
     command = [sys.executable, script, *options.split(), f"benchmark-{version}.json"]
     subprocess.run(command, check=True, cwd=DATA)
+    shutil.copy(script.with_name("results") / "training.json", DATA / f"models-{version}.json")
 
 
 if __name__ == "__main__":
     import released  # Pickles must not name __main__.
 
-    released.write(warpnorm.__version__)
+    released.write(sys.argv[1])

@@ -86,6 +86,13 @@ def test_results_saved_by_a_release_still_print(run, path):
         assert f"{times['eager']['seconds'] / times['warpnorm']['seconds']:.2f}x" in printed
 
 
+@pytest.mark.parametrize("path", sorted(DATA.glob("models-*.json")), ids=lambda path: path.name)
+def test_results_on_models_saved_by_a_release_still_load(benchmark_script, path):
+    loaded = importlib.import_module("harness.model_results").ModelRun.load(path).results
+    for result, saved in zip(loaded, json.loads(path.read_text())["results"], strict=True):
+        assert {name: getattr(result, name) for name in saved} == saved
+
+
 def wrong_last_row(input, *rest):
     output = warpnorm.rms_norm(input, *rest)
     return torch.cat([output[:-1], output[-1:] * 1.001])

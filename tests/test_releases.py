@@ -4,6 +4,7 @@ released.py wrote the files. test_benchmark.py loads the benchmark's.
 """
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -66,16 +67,44 @@ def test_a_state_dict_loads_into_new_modules(path):
     assert_close(model(x), output)
 
 
+@stored("states-*.pt")
+def test_the_state_dict_of_each_module_loads_into_a_new_one(path):
+    states = torch.load(path)
+    modules = {type(module).__name__: module for module, _ in released.every_module()}
+    for name, (state, x, output) in states.items():
+        modules[name].load_state_dict(state)
+        assert_close(modules[name](x), output)
+
+
 @stored("patched-*.pt")
 def test_a_pickled_patched_model_gives_the_same_results_and_is_still_fused(path):
-    ((model, x, output),) = torch.load(path, weights_only=False)
-    assert_close(model(x), output)
-    for layer in model:
-        assert fused_ops(lambda layer=layer: layer(x)), layer
+    for model, x, output in torch.load(path, weights_only=False):
+        assert_close(model(x), output)
+        large = x.repeat(64, 1, 1, 1)  # On a few values, the original may be the quicker.
+        for layer in model:
+            assert fused_ops(partial(layer, large)), layer
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch cannot load a later one's programs")
-@stored("*.pt2")
+@stored("graphs-*.pt")
+def test_pickled_fx_graphs_give_the_same_results_and_leave_the_same_statistics(path):
+    for graph, x, results in torch.load(path, weights_only=False):
+        assert_close(released.seeded(graph, x), results)
+
+
+loads_programs = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="torch cannot load a later one's programs"
+)
+
+
+@loads_programs
+@stored("steps-*.pt2")
+def test_an_exported_program_of_every_step_gives_the_same_results(path):
+    inputs, results = torch.load(path.with_name(f"steps-{path.stem.rpartition('-')[2]}.pt"))
+    assert_close(released.seeded(torch.export.load(path).module(), inputs), results)
+
+
+@loads_programs
+@stored("[pd]*.pt2")
 def test_an_exported_program_gives_the_same_results_on_the_fused_ops(path):
     _, x, output = torch.load(path.with_name(f"state-{path.stem.partition('-')[2]}.pt"))
     module = torch.export.load(path).module()
