@@ -32,7 +32,7 @@ from warpnorm.functional import (
 
 _dtensor_loader.load_on_first_use()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "activation",
