@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from warpnorm._patching.survey import is_warpnorm_module, obstacle, typical_plan
+from warpnorm._patching.survey import obstacle, typical_plan
 from warpnorm._tensors import is_ordinary
 from warpnorm._torch_internals import forward_hooks
+from warpnorm.nn import LayerNorm, RMSNorm
 
 _CONV1D_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
 
@@ -84,7 +85,7 @@ def _parameter(module: nn.Module, name: str) -> Tensor:
 def _affine_attributes(norm: nn.Module) -> tuple[str | None, str | None, float]:
     """The names of the norm's weight and bias, and what it adds to the weight."""
     _check_unwrapped(norm)
-    if is_warpnorm_module(norm) and isinstance(norm, (nn.LayerNorm, nn.RMSNorm)):
+    if type(norm).forward in (LayerNorm.forward, RMSNorm.forward):
         weight, bias = (
             n if getattr(norm, n, None) is not None else None for n in ("weight", "bias")
         )

@@ -1,4 +1,4 @@
-"""All that warpnorm needs of torch beyond its public API, and the one process-wide hook.
+"""All that warpnorm needs of torch beyond its public API, and its process-wide hooks.
 
 Each says why nothing public serves. When a new torch breaks something, look here first.
 """
@@ -130,7 +130,23 @@ def attribute_source(module: nn.Module, name: str) -> str:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Those before and after forward. Hooks can be added in public, but not listed."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return [hook for hook in hooks if hook is not idle_hook]
+
+
+def idle_hook(module: nn.Module, args: Any) -> None:
+    """Users' pickles name this function."""
+
+
+def insist_on_calls(module: nn.Module, insists: bool) -> None:
+    """A hook is the only sign at which torch's fast paths call a module and leave its tensors.
+
+    It has a key of its own, since a registered one may be given out again after unpickling.
+    """
+    if insists:
+        module._forward_pre_hooks[-1] = idle_hook
+    else:
+        module._forward_pre_hooks.pop(-1, None)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -146,10 +162,10 @@ def has_hooks(module: nn.Module) -> bool:
 
 @cache
 def on_every_add_module(callback: Callable[[nn.Module, str, Any], None]) -> None:
-    """The process-wide hook, installed by the first BatchNorm that is given an activation.
+    """A process-wide hook, installed by the first norm that computes more than torch's would.
 
-    `convert_sync_batchnorm` builds a new module and shows it to none of the old one's code: it
-    only hands over tensors and children. Without this, the activation would be silently lost.
+    A tool such as `convert_sync_batchnorm` builds a new module and shows it to none of the old
+    one's code. Without this, what the norm adds would be silently lost.
     """
     module_globals.register_module_module_registration_hook(callback)
 

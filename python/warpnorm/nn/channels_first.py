@@ -1,15 +1,17 @@
 """Norms over the channels of each position of an image or a video.
 
-They do not subclass torch's LayerNorm and RMSNorm, which tools take to span the last dimension.
+They subclass torch's LayerNorm and RMSNorm, by which tools know to spare a norm weight decay.
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.types import Device
 
 from warpnorm import functional
+from warpnorm.nn._additions import WithAdditions
 
 
 @torch.fx.wrap
@@ -22,27 +24,19 @@ def _with_channels(input: Tensor, channels: int) -> Tensor:
     return input
 
 
-class _ChannelsFirstNorm(torch.nn.Module):
-    weight: Tensor | None
+class _ChannelsFirstNorm(WithAdditions):
+    _always = ("its features in dimension 1",)
+    num_channels: int
 
-    def __init__(self, num_channels: int, elementwise_affine: bool) -> None:
-        super().__init__()
-        self.num_channels = operator.index(num_channels)
-        self.elementwise_affine = elementwise_affine
-
-    def _register(self, name: str, wanted: bool, device: Device, dtype: torch.dtype | None) -> None:
-        values = torch.empty(self.num_channels, device=device, dtype=dtype)
-        self.register_parameter(name, torch.nn.Parameter(values) if wanted else None)
-
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            torch.nn.init.ones_(self.weight)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of version 0.1 lack this attribute of torch's class.
+        super().__setstate__({"normalized_shape": (state["num_channels"],)} | state)
 
     def extra_repr(self) -> str:
         return f"{self.num_channels}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
 
 
-class ChannelsFirstLayerNorm(_ChannelsFirstNorm):
+class ChannelsFirstLayerNorm(_ChannelsFirstNorm, torch.nn.LayerNorm):
     """`warpnorm.channels_first_layer_norm` with learnt parameters, as in ConvNeXt and SAM.
 
     It has the keys of a `torch.nn.LayerNorm(num_channels)`.
@@ -51,8 +45,6 @@ class ChannelsFirstLayerNorm(_ChannelsFirstNorm):
     >>> norm(torch.tensor([[[1.0, 30.0], [3.0, 10.0]]])).tolist()
     [[[-1.0, 1.0], [1.0, -1.0]]]
     """
-
-    bias: Tensor | None
 
     def __init__(
         self,
@@ -63,16 +55,8 @@ class ChannelsFirstLayerNorm(_ChannelsFirstNorm):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_channels, elementwise_affine)
-        self.eps = eps
-        self._register("weight", elementwise_affine, device, dtype)
-        self._register("bias", elementwise_affine and bias, device, dtype)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if self.bias is not None:
-            torch.nn.init.zeros_(self.bias)
+        super().__init__(operator.index(num_channels), eps, elementwise_affine, bias, device, dtype)
+        (self.num_channels,) = self.normalized_shape
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight is None:
@@ -80,7 +64,7 @@ class ChannelsFirstLayerNorm(_ChannelsFirstNorm):
         return functional.channels_first_layer_norm(input, self.weight, self.bias, self.eps)
 
 
-class ChannelsFirstRMSNorm(_ChannelsFirstNorm):
+class ChannelsFirstRMSNorm(_ChannelsFirstNorm, torch.nn.RMSNorm):
     """`warpnorm.channels_first_rms_norm` with a learnt weight.
 
     It has the keys of a `torch.nn.RMSNorm(num_channels)`.
@@ -97,10 +81,8 @@ class ChannelsFirstRMSNorm(_ChannelsFirstNorm):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_channels, elementwise_affine)
-        self.eps = eps
-        self._register("weight", elementwise_affine, device, dtype)
-        self.reset_parameters()
+        super().__init__(operator.index(num_channels), eps, elementwise_affine, device, dtype)
+        (self.num_channels,) = self.normalized_shape
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight is None:

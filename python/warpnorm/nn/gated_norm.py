@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.types import Device
 
 from warpnorm import functional
+from warpnorm.nn._additions import WithAdditions
 from warpnorm.nn.norms import _as_shape, _options_repr
 
 
-class GatedRMSNorm(torch.nn.Module):
+class GatedRMSNorm(WithAdditions, torch.nn.RMSNorm):
     """`warpnorm.gated_rms_norm` with a learnt weight, called as `norm(input, gate)`.
 
     The defaults give Qwen3-Next's norm, and `gate_first=True` gives Mamba-2's.
@@ -21,7 +22,7 @@ class GatedRMSNorm(torch.nn.Module):
     tensor([0.1000, 0.7000])
     """
 
-    # Not a torch.nn.RMSNorm: tools that know that class would take it to have no gate.
+    _always = ("a gate",)
 
     def __init__(
         self,
@@ -37,30 +38,17 @@ class GatedRMSNorm(torch.nn.Module):
         round_before_scale: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.normalized_shape = tuple(_as_shape(normalized_shape))
+        super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
         # The op holds the rules for these options, and refuses bad ones now.
         no_rows = torch.empty(0, *self.normalized_shape, device="cpu")
         functional.gated_rms_norm(no_rows, no_rows, self.normalized_shape, kind=kind, groups=groups)
-        self.eps = eps
-        self.elementwise_affine = elementwise_affine
         self.kind = kind
         self.gate_first = gate_first
         self.groups = operator.index(groups)
         self.round_before_scale = round_before_scale
         self.out_dtype = out_dtype
-        weight = torch.empty(self.normalized_shape, device=device, dtype=dtype)
-        self.weight: Tensor | None
-        self.register_parameter(
-            "weight", torch.nn.Parameter(weight) if elementwise_affine else None
-        )
-        self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            torch.nn.init.ones_(self.weight)
-
-    def forward(self, input: Tensor, gate: Tensor) -> Tensor:
+    def forward(self, input: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
         return functional.gated_rms_norm(
             input,
             gate,

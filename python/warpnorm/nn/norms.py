@@ -24,6 +24,7 @@ from warpnorm._torch_internals import (
     on_every_add_module,
     unbatched_rank,
 )
+from warpnorm.nn._additions import WithAdditions, refuse_to_drop_additions
 from warpnorm.nn._tracing import as_leaf
 
 
@@ -91,7 +92,7 @@ def _rms_norm(
     )
 
 
-class LayerNorm(torch.nn.LayerNorm):
+class LayerNorm(WithAdditions, torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on `warpnorm.layer_norm`.
 
     Called with a residual, it runs `warpnorm.add_layer_norm` with the call's `dropout`, and returns
@@ -103,6 +104,7 @@ class LayerNorm(torch.nn.LayerNorm):
     (tensor([-1.0000, -0.3333, -0.3333,  1.6667]), tensor([ 2.,  4.,  4., 10.]))
     """
 
+    _options = ("weight_offset", "out_dtype")
     weight_offset: float = 0.0
     out_dtype: torch.dtype | None = None
 
@@ -140,10 +142,10 @@ class LayerNorm(torch.nn.LayerNorm):
         return _layer_norm(input, residual, args, self.weight_offset, self.out_dtype, dropout)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + _options_repr(self, "weight_offset", "out_dtype")
+        return super().extra_repr() + _options_repr(self, *self._options)
 
 
-class RMSNorm(torch.nn.RMSNorm):
+class RMSNorm(WithAdditions, torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on `warpnorm.rms_norm`.
 
     Called with a residual, it runs `warpnorm.add_rms_norm` with the call's `dropout`, and returns
@@ -154,6 +156,7 @@ class RMSNorm(torch.nn.RMSNorm):
     tensor([0.3430, 0.6860, 0.6860, 1.7150])
     """
 
+    _options = ("weight_offset", "round_before_scale", "out_dtype")
     weight_offset: float = 0.0
     round_before_scale: bool = False
     out_dtype: torch.dtype | None = None
@@ -200,8 +203,7 @@ class RMSNorm(torch.nn.RMSNorm):
         )
 
     def extra_repr(self) -> str:
-        options = _options_repr(self, "weight_offset", "round_before_scale", "out_dtype")
-        return super().extra_repr() + options
+        return super().extra_repr() + _options_repr(self, *self._options)
 
 
 def _fusable(activation: str | None) -> str | None:
@@ -211,7 +213,7 @@ def _fusable(activation: str | None) -> str | None:
     return activation
 
 
-class GroupNorm(torch.nn.GroupNorm):
+class GroupNorm(WithAdditions, torch.nn.GroupNorm):
     """`torch.nn.GroupNorm` on `warpnorm.group_norm`, with an optional fused activation.
 
     >>> norm = warpnorm.nn.GroupNorm(1, 2, activation="relu")
@@ -219,6 +221,7 @@ class GroupNorm(torch.nn.GroupNorm):
     tensor([0.0000, 0.0000, 0.0000, 1.6667])
     """
 
+    _options = ("activation",)
     activation: str | None = None
 
     def __init__(
@@ -252,7 +255,8 @@ def _with_batch(input: Tensor, unbatched_dims: int) -> Tensor:
     return input.unsqueeze(0) if input.dim() == unbatched_dims else input
 
 
-class _InstanceNorm(InstanceNormBase):
+class _InstanceNorm(WithAdditions, InstanceNormBase):
+    _options = ("activation",)
     activation: str | None = None
 
     def __init__(
@@ -320,6 +324,7 @@ class _FusedActivation(torch.nn.Module):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "_FusedActivation":
         on_every_add_module(_on_adoption)  # Here, because unpickling skips __init__.
+        on_every_add_module(refuse_to_drop_additions)
         return super().__new__(cls)
 
     def __init__(self, kind: str) -> None:
@@ -361,7 +366,9 @@ def _batch_norm(
     return output
 
 
-class _BatchNorm(AnyBatchNorm):
+class _BatchNorm(WithAdditions, AnyBatchNorm):
+    _options = ("activation",)
+
     def __init__(
         self,
         num_features: int,
