@@ -158,6 +158,38 @@ def test_onnx_gets_standard_norms_and_folds_a_batch_norm(tmp_path, dynamo):
     assert operators == ["Conv", "Relu", "LayerNormalization"]
 
 
+class SmallEps(torch.nn.Module):
+    """Each spelling of an RMS, with an eps that the exporter's optimiser would take for zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.RMSNorm(8, eps=1e-8)
+        torch.nn.init.normal_(self.norm.weight)
+        warpnorm.patch(self.norm)
+
+    def forward(self, x):
+        return (
+            self.norm(x),
+            warpnorm.gated_rms_norm(x, x + 1, (8,), eps=1e-12, groups=2),
+            warpnorm.modulated_rms_norm(x, x, eps=1e-9),
+            warpnorm.channels_first_rms_norm(x, eps=1e-8),
+            warpnorm.rms_norm(x.double(), (8,)),
+        )
+
+    def inputs(self, batch):
+        return (torch.randn(batch, 2, 8) * torch.arange(batch).view(-1, 1, 1) * 1e-4,)
+
+
+@pytest.mark.parametrize("opset", [18, 23])
+def test_onnx_keeps_a_small_eps_and_uses_the_standard_rms_norm(tmp_path, opset):
+    onnx, _ = pytest.importorskip("onnx"), pytest.importorskip("onnxscript")
+    model, path = SmallEps().eval(), tmp_path / "model.onnx"
+    torch.onnx.export(model, model.inputs(5), path, dynamo=True, opset_version=opset)
+    assert_same_in_onnx_runtime(path, model, **CLOSE)
+    operators = [node.op_type for node in onnx.load(path).graph.node]
+    assert operators.count("RMSNormalization") == (3 if opset == 23 else 0)
+
+
 def test_dynamic_quantisation_reaches_the_projections_of_a_block():
     block, x = warpnorm.nn.SwiGLU(16), torch.randn(4, 16)
     quantised = torch.ao.quantization.quantize_dynamic(block, {torch.nn.Linear})

@@ -4,6 +4,7 @@ Each function takes all of its op's arguments by position. As in the kernels, ha
 computed in float32.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,10 +16,13 @@ from torch.nn import functional as F
 from warpnorm._stock_activations import STOCK_ACTIVATIONS
 from warpnorm._torch_internals import override_when
 
-_HALVES = (torch.bfloat16, torch.float16)
+_HALVES, _SINGLE = (torch.bfloat16, torch.float16), torch.float32
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+
+# The exporter's optimiser takes an addend of 1e-8 or less for zero, and removes the sum.
+_SMALLEST_EPS = 2e-8
 
 
 def exporting() -> bool:
@@ -51,10 +55,29 @@ def _last_dims(shape: Sequence[int]) -> list[int]:
     return list(range(-len(shape), 0))
 
 
-def _over_rms(x: Tensor, dims: list[int], eps: float | None, floor: bool = False) -> Tensor:
+def _with_lasting_eps(x: Tensor, eps: float | None) -> tuple[Tensor, float]:
+    """An input and an eps with the same norm. A power of two scales both without rounding."""
     eps = torch.finfo(x.dtype).eps if eps is None else eps
+    if not 0 < eps < _SMALLEST_EPS:
+        return x, eps
+    factor = 2.0 ** math.ceil(math.log(_SMALLEST_EPS / eps, 4))
+    return x * factor, eps * factor**2
+
+
+def _over_rms(x: Tensor, dims: list[int], eps: float | None, floor: bool = False) -> Tensor:
+    x, eps = _with_lasting_eps(x, eps)
     mean_square = x.pow(2).mean(dims, keepdim=True)
     return x / (mean_square.clamp(min=eps) if floor else mean_square + eps).sqrt()
+
+
+def _rows_over_rms(x: Tensor, rank: int, eps: float | None, scale: Tensor | None = None) -> Tensor:
+    """torch's own function where that serves: from opset 23 it is one `RMSNormalization`."""
+    # The older exporter has no rule for it, and the operator computes in float32.
+    if torch.jit.is_tracing() or {x.dtype, x.dtype if scale is None else scale.dtype} != {_SINGLE}:
+        return _affine(_over_rms(x, list(range(-rank, 0)), eps), scale)
+    x, eps = _with_lasting_eps(x, eps)
+    shape = x.shape[-rank:]
+    return F.rms_norm(x, shape, x.new_ones(shape) if scale is None else scale, eps)
 
 
 def _rounded(x: Tensor, out_dtype: torch.dtype | None, *operands: Tensor | None) -> Tensor:
@@ -87,10 +110,12 @@ def rms_norm(
     round_before_scale: bool,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    output = _over_rms(_wide(input).contiguous(), _last_dims(normalized_shape), eps)
+    x, rank, scale = _wide(input).contiguous(), len(normalized_shape), _scale(weight, weight_offset)
     if round_before_scale:
-        output = _rounded(output, out_dtype, input, weight)
-    return _cast(_affine(output, _scale(weight, weight_offset)), out_dtype or input.dtype)
+        output = _affine(_rounded(_rows_over_rms(x, rank, eps), out_dtype, input, weight), scale)
+    else:
+        output = _rows_over_rms(x, rank, eps, scale)
+    return _cast(output, out_dtype or input.dtype)
 
 
 def _sum(input: Tensor, residual: Tensor | None, dropout: float = 0.0) -> Tensor:
@@ -129,7 +154,7 @@ def gated_rms_norm(
     x, factor = _wide(input).contiguous(), STOCK_ACTIVATIONS[kind](_wide(gate))
     x = x * factor if gate_first else x
     grouped = x if groups == 1 else x.reshape(*x.shape[:-1], groups, normalized_shape[0] // groups)
-    output = _over_rms(grouped, _last_dims(normalized_shape), eps)
+    output = _rows_over_rms(grouped, len(normalized_shape), eps)
     output = output if groups == 1 else output.reshape(x.shape)
     if round_before_scale:
         output = _rounded(output, out_dtype, input, gate, weight)
@@ -158,7 +183,7 @@ def modulated_rms_norm(
     eps: float | None,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    normed = _affine(_over_rms(_wide(input).contiguous(), [-1], eps), weight)
+    normed = _rows_over_rms(_wide(input).contiguous(), 1, eps, _wide(weight))
     return _cast(_affine(normed, _scale(scale, 1), shift), out_dtype or input.dtype)
 
 
