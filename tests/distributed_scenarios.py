@@ -189,17 +189,22 @@ def a_modulation_is_divided_only_where_it_is_not_broadcast(mesh):
 def dropout_differs_between_shards_and_agrees_between_replicas(mesh):
     def dropped(placement):
         x = distribute(torch.ones(4, 6, 64), mesh, placement).requires_grad_()
-        normed, summed = warpnorm.add_rms_norm(x, None, (64,), dropout=0.5)
-        (grad,) = torch.autograd.grad(summed.sum(), x)
+        ones = torch.ones_like(x)
+        with CommDebugMode() as communication:
+            normed, summed = warpnorm.add_rms_norm(x, None, (64,), dropout=0.5)
+            (grad,) = torch.autograd.grad(summed, x, ones)
+        assert placement == Replicate() or communication.get_total_counts() == 0
         assert_close(grad.full_tensor(), summed.full_tensor())
         assert_close(normed.full_tensor(), warpnorm.rms_norm(summed.full_tensor(), (64,)))
         parts = [torch.empty_like(summed.to_local()) for _ in range(WORLD)]
         dist.all_gather(parts, summed.to_local().detach())
         return parts
 
-    for placement in (BATCH, SEQUENCE):
-        assert 0.4 < torch.eq(*dropped(placement)).float().mean() < 0.6
-    assert torch.equal(*dropped(Replicate()))
+    for seed in (0, mesh.get_rank()):
+        torch.manual_seed(seed)
+        for placement in (BATCH, SEQUENCE):
+            assert 0.4 < torch.eq(*dropped(placement)).float().mean() < 0.6
+        assert torch.equal(*dropped(Replicate()))
 
 
 @scenario

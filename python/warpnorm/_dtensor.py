@@ -93,14 +93,16 @@ def shared_layout(layout: Layout, rank: int, operand: Tensor, otherwise: Placeme
 
 
 def part_key(key: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
-    """A key that replicas share and that differs between shards, however the ranks are seeded."""
-    keys = DTensor.from_local(key, mesh, [Shard(0)] * mesh.ndim).full_tensor()
+    """A key that replicas share and that differs between shards, however the ranks are seeded.
+
+    Replicas take the key of the first among them. Shards need not agree, and so exchange nothing.
+    """
+    among_replicas = [Replicate() if placement.is_shard() else Shard(0) for placement in layout]
+    key = DTensor.from_local(key, mesh, among_replicas).full_tensor()[:1]
     index = 0
     for size, place, placement in zip(mesh.shape, mesh.get_coordinate() or (), layout, strict=True):
         index = index * size + (place if placement.is_shard() else 0)
-    return keys[index : index + 1] ^ (
-        index * 0x9E3779B97F4A7C15 % 2**63
-    )  # far apart in both halves
+    return key ^ (index * 0x9E3779B97F4A7C15 % 2**63)  # far apart in both halves
 
 
 def local_part(tensor: Tensor, placements: Layout) -> Tensor:
