@@ -11,7 +11,6 @@ enum class Family : uint8_t { Rows, ChannelsFirst, Channels, Pointwise };
 
 // A step numbers its operands from kInput up, those with a gradient first.
 inline constexpr int kInput = 0, kGradients = 5, kOperands = 6;
-inline constexpr int kKey = 4;  // Where an operand of Extent::Key goes.
 inline constexpr int kGradOutput = kOperands, kGradSummed = kOperands + 1, kReads = kOperands + 2;
 inline constexpr int kOutput = 0, kSummed = 1;
 inline constexpr int kOptions = 4;
@@ -60,7 +59,7 @@ WARPNORM_INLINE constexpr int row_stats_size(bool centered) { return centered ? 
 struct RowArguments : Arguments {
   int64_t rows = 0;
   int64_t width = 0;
-  Number share;           // 1 / width
+  Number inverse_width;
   bool centered = false;  // LayerNorm rather than RMSNorm.
   // Rows are [any][samples][run]. If each is a sample of its own, they count as one, and the
   // gradient of a Sample operand is written like an Element's.
@@ -84,7 +83,7 @@ struct ChannelsFirstArguments : Arguments {
   int64_t samples = 0;
   int64_t channels = 0;
   int64_t positions = 0;
-  Number share;  // 1 / channels
+  Number inverse_channels;
   bool centered = false;
 };
 
@@ -120,7 +119,7 @@ struct RunningUpdate {
   double unbias = 1;  // The factor n / (n - 1) on the variance.
 };
 
-// ---- Pointwise: plain and gated activations ----
+// ---- Pointwise: activations, gated or not ----
 
 // A dense tensor with no Column operand arrives as one long row.
 struct PointwiseArguments : Arguments {

@@ -9,7 +9,7 @@
 //   at.has(Operand)               whether it was given
 //   at.gradient(Operand, a[, b])  reports a or a * b as these elements' share of its gradient
 //   at.round_to_half(x)           to the call's half type, if it has one
-//   at.uniform()                  random numbers in [0, 1), from the key and the elements' index
+//   at.uniform(Operand)           random numbers in [0, 1), from that key and the elements' index
 //   at.args                       the call's Arguments
 //   At::kCentered, At::kMixed     false if the norm is known to have no mean, or the call one type
 #pragma once
@@ -73,8 +73,8 @@ struct RowStep {
   static constexpr bool kSums = false, kAlwaysSums = false;
   // Whether the operand that is added has the very gradient of the input.
   static constexpr bool kSharesGradient = false;
-  // Whether each row of the output is scaled into bytes: see quantisation.h.
-  static constexpr bool kQuantises = false;
+  // Whether each row of the output is scaled into bytes: see quantization.h.
+  static constexpr bool kQuantizes = false;
   // Whether backends compile further variants of it, which trade build time for speed.
   static constexpr bool kSpecialised = false;
 

@@ -6,13 +6,13 @@
 #include "core/steps/gate.h"
 #include "core/steps/modulation.h"
 #include "core/steps/pointwise.h"
-#include "core/steps/quantisation.h"
+#include "core/steps/quantization.h"
 #include "core/steps/residual.h"
 
 namespace warpnorm {
 
 using Steps =
-    List<RowNorm, DropoutNorm, GateLastNorm, GateFirstNorm, ModulatedNorm, QuantisedNorm,
+    List<RowNorm, DropoutNorm, GateLastNorm, GateFirstNorm, ModulatedNorm, QuantizedNorm,
          ChannelsFirstNorm, ChannelNorm, BiasedActivation, GatedActivation, ClampedActivation>;
 
 // Calls f with the step at that place in the list, which is of the given family.

@@ -100,7 +100,7 @@ WARPNORM_DEVICE Totals<Values> find_means(const ChannelsFirstArguments& args,
     batch += {staged[2 * lane * kWarp], staged[(2 * lane + 1) * kWarp]};
   }
   if (!args.centered) batch.terms = {};
-  return batch * F::Math::splat(args.share.as<typename F::Acc>());
+  return batch * F::Math::splat(args.inverse_channels.as<typename F::Acc>());
 }
 
 // Calls visit(saved, values) for each saved statistic of a thread's positions.

@@ -1,4 +1,4 @@
-// Plain and gated activations. A team takes one tile of one row. For a Column's gradient the teams
+// Activations, gated or not. A team takes one tile of one row. For a Column's gradient the teams
 // are persistent, and go on to further rows of the same tile.
 #include "core/steps.h"
 #include "cuda/column_sums.cuh"

@@ -113,9 +113,10 @@ struct RowAt {
   WARPNORM_DEVICE Values round_to_half(const Values& x) const {
     return F::widen(F::narrow(x, args.types.narrowest), args.types.narrowest);
   }
-  WARPNORM_DEVICE Values uniform() const {
+  template <typename Key>
+  WARPNORM_DEVICE Values uniform(Key) const {
     using Acc = typename F::Acc;
-    const uint64_t key = load(static_cast<const uint64_t*>(args.reads[kKey].data));
+    const uint64_t key = load(static_cast<const uint64_t*>(args.reads[Key::slot].data));
     const uint64_t first = row * args.width + column;  // A multiple of the pack's size.
     return pack_of<F::kSize>([&](int i) {
       const uint32_t bits =

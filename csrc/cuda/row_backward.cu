@@ -54,7 +54,7 @@ WARPNORM_DEVICE Totals<Acc> team_totals(Team<Acc> team, const Totals<Acc>& own, 
 template <typename Acc>
 WARPNORM_DEVICE Totals<Acc> means_from(const RowArguments& args, Totals<Acc> totals, Acc rstd) {
   totals.products = unless_floored<Acc>(totals.products, rstd, args);
-  return totals * args.share.as<Acc>();
+  return totals * args.inverse_width.as<Acc>();
 }
 
 // What `at.gradient` does for one pack: it is summed, or written, if it is wanted at all.
@@ -258,7 +258,7 @@ void launch_rows(const RowArguments& args, const TilePlan& plan, Acc* partials, 
 
 void row_backward(const RowArguments& args, Runtime& runtime) {
   visit_step<Family::Rows>(args.step, [&]<typename Step>(Step) {
-    if constexpr (!Step::kQuantises) {
+    if constexpr (!Step::kQuantizes) {
       const TilePlan plan = plan_row_backward(args, Step::kSpecialised, device_of(runtime));
       visit_row_format(plan.packing, [&]<typename F>(F) {
         auto* partials =

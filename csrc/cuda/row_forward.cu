@@ -58,12 +58,12 @@ WARPNORM_DEVICE Sums<Acc> tile_sums(const RowArguments& args, const Row<F>& row,
 // The row's statistics. Every thread of the block must call it.
 template <typename Acc, bool Centered, typename SumsAbout>
 WARPNORM_DEVICE Statistics<Acc> measure(const RowArguments& args, SumsAbout sums_about) {
-  const Acc share = args.share.as<Acc>();
+  const Acc inverse_width = args.inverse_width.as<Acc>();
   if constexpr (Centered) {
-    const auto moments = detail::mean_variance<Acc>(Team<Acc>(), share, sums_about);
+    const auto moments = detail::mean_variance<Acc>(Team<Acc>(), inverse_width, sums_about);
     return {rsqrt(denominator<Acc>(moments.variance, args)), moments.pivot, moments.correction};
   } else {
-    const Acc mean_square = detail::sum(Team<Acc>(), sums_about(Acc{0}).squares) * share;
+    const Acc mean_square = detail::sum(Team<Acc>(), sums_about(Acc{0}).squares) * inverse_width;
     return {rsqrt(denominator<Acc>(nan_if_infinite(mean_square), args))};
   }
 }
@@ -202,7 +202,7 @@ class StreamedRow {
 
 // for_each_output(visit) calls visit(tile, pack, values). Every thread of the block must call this.
 template <typename Step, typename F, typename ForEachOutput>
-WARPNORM_DEVICE void write_quantised(const RowArguments& args, int64_t row,
+WARPNORM_DEVICE void write_quantized(const RowArguments& args, int64_t row,
                                      ForEachOutput for_each_output) {
   using M = Math<float>;
   const Array& output = args.writes[kOutput];
@@ -255,8 +255,8 @@ __global__ void __launch_bounds__(row_forward_threads(Step::kSpecialised, Center
       });
     });
   };
-  if constexpr (Step::kQuantises) {
-    write_quantised<Step, F>(args, row.index, for_each_output);
+  if constexpr (Step::kQuantizes) {
+    write_quantized<Step, F>(args, row.index, for_each_output);
   } else {
     const Array output = start_writing<F, Centered>(args, first_block, stats);
     for_each_output(
@@ -274,7 +274,7 @@ void launch_rows(const RowArguments& args, const TilePlan& plan, const Runtime& 
                  : launch<held_row_kernel<F, F, Step, Centered>>(plan.launch, runtime, args);
     }
   }
-  if constexpr (!Step::kQuantises || !std::is_same_v<F, Doubles>) {
+  if constexpr (!Step::kQuantizes || !std::is_same_v<F, Doubles>) {
     launch<streamed_row_kernel<F, Step, Centered>>(plan.launch, runtime, args, plan);
   }
 }

@@ -26,9 +26,6 @@ constexpr Setting kSettings[] = {
     {"pointwise_block", &Tuning::pointwise_block, 32, kBlockThreads},
     {"contiguous_steps", &Tuning::contiguous_steps, 1, 256},
     {"channels_last_steps", &Tuning::channels_last_steps, 1, 256},
-    // Their names in version 0.1.
-    {"planar_steps", &Tuning::contiguous_steps, 1, 256},
-    {"interleaved_steps", &Tuning::channels_last_steps, 1, 256},
 };
 
 }  // namespace

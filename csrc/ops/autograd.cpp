@@ -154,7 +154,7 @@ Results record_forward(const Call& call, bool keep_stats) {
   }
   const Declaration& step = call.declaration();
   for (int slot = 0; slot < kOperands; ++slot) {
-    if (step.operands[slot].differentiable && !step.quantises) continue;
+    if (step.operands[slot].differentiable && !step.quantizes) continue;
     if (records_gradient(call.operands[slot])) check_forward(call);  // Which refuses it.
   }
   const auto edge = [&](int slot) {

@@ -139,7 +139,7 @@ OperandCheck check_operands(const Call& call) {
 
 Types check_forward(const Call& call) {
   OperandCheck check = check_operands(call);
-  if (!call.declaration().quantises) return check.result("out_dtype", call.dtype).types();
+  if (!call.declaration().quantizes) return check.result("out_dtype", call.dtype).types();
   TORCH_CHECK(call.dtype == at::kFloat8_e4m3fn || call.dtype == at::kChar,
               "warpnorm: dtype must be torch.float8_e4m3fn or torch.int8, but is ", call.dtype);
   TORCH_CHECK_NOT_IMPLEMENTED(call.input().scalar_type() != at::kDouble,
@@ -156,7 +156,7 @@ Types check_backward(const Call& call, const Tensor& stats) {
   OperandCheck check = check_operands(call);
   const Geometry& geometry = geometry_of(call);
   const c10::SymDimVector shape = geometry.output_shape(call);
-  TORCH_CHECK(!call.declaration().quantises, "warpnorm: quantized_rms_norm has no gradient");
+  TORCH_CHECK(!call.declaration().quantizes, "warpnorm: quantized_rms_norm has no gradient");
   TORCH_CHECK(call.operands[kGradOutput].defined(), "warpnorm: grad_output must be a tensor");
   check.operand("grad_output", Extent::Element, call.operands[kGradOutput], shape)
       .operand("grad_summed", Extent::Element, call.operands[kGradSummed], shape)

@@ -22,7 +22,7 @@ struct Declaration {
   std::array<Slot, kOperands> operands;
   // As in RowStep.
   bool may_center = false, sums = false, always_sums = false, shares_gradient = false;
-  bool quantises = false;
+  bool quantizes = false;
 
   template <typename Step>
   static constexpr Declaration of() {
@@ -36,7 +36,7 @@ struct Declaration {
       result.sums = Step::kSums;
       result.always_sums = Step::kAlwaysSums;
       result.shares_gradient = Step::kSharesGradient;
-      result.quantises = Step::kQuantises;
+      result.quantizes = Step::kQuantizes;
     }
     return result;
   }

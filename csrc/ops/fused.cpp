@@ -27,13 +27,13 @@ Results forward(const Call& call, bool keep_stats) {
   Tensor stats;
   // A channel norm's kernels pass their statistics on through memory.
   if (step.family != Family::Pointwise &&
-      (keep_stats || step.quantises || step.family == Family::Channels)) {
+      (keep_stats || step.quantizes || step.family == Family::Channels)) {
     stats = allocate(input, geometry.stats_shape(call), accumulator_type(input.scalar_type()));
   }
   if (!input.is_meta() && input.numel() != 0) {
     geometry.launch(call, {false, types, writes, stats});
   } else if (!input.is_meta() && stats.defined()) {
-    stats.fill_(step.quantises ? 1 : 0);
+    stats.fill_(step.quantizes ? 1 : 0);
   }
   return {std::move(writes[kOutput]), std::move(writes[kSummed]), std::move(stats)};
 }

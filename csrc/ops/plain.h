@@ -86,8 +86,9 @@ struct At {
     const ScalarType half = args.types.narrowest == DType::Float16 ? at::kHalf : at::kBFloat16;
     return x + (x.detach().to(half) - x.detach());
   }
-  Tensor uniform() const {
-    return drawn.defined() ? drawn : plain::uniform(operands[kInput], operands[kKey]);
+  template <typename Key>
+  Tensor uniform(Key /*key*/) const {
+    return drawn.defined() ? drawn : plain::uniform(operands[kInput], operands[Key::slot]);
   }
 };
 

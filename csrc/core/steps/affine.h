@@ -46,11 +46,11 @@ struct Affine : RowStep {
 };
 
 // Whether every Column operand is there, in the input's type, and needs no adjusting.
-WARPNORM_INLINE bool has_plain_columns(const RowArguments& args) {
-  const auto plain = [&](int slot) {
+WARPNORM_INLINE bool has_direct_columns(const RowArguments& args) {
+  const auto direct = [&](int slot) {
     return args.reads[slot].data && args.reads[slot].dtype == args.types.narrowest;
   };
-  return plain(Weight::slot) && (!args.centered || plain(Bias::slot)) &&
+  return direct(Weight::slot) && (!args.centered || direct(Bias::slot)) &&
          !args.options[kWeightOffset].nonzero;
 }
 

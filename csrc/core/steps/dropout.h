@@ -9,7 +9,7 @@ namespace warpnorm {
 inline constexpr int kDropRate = 2, kKeepScale = 3;
 
 // Absent if nothing is dropped.
-struct RandomKey : Operand<kKey, Extent::Key> {
+struct RandomKey : Operand<4, Extent::Key> {
   static constexpr const char* name = "key";
   static constexpr bool differentiable = false;
 };
@@ -36,7 +36,7 @@ struct DropoutNorm : Affine<> {
   template <typename At, typename M = typename At::Math>
   static WARPNORM_INLINE ValueAt<At> drop(const At& at, ValueAt<At> x) {
     if (!at.has(RandomKey{})) return x;
-    return x * M::zero_if_less(at.uniform(), option<M>(at.args, kDropRate),
+    return x * M::zero_if_less(at.uniform(RandomKey{}), option<M>(at.args, kDropRate),
                                option<M>(at.args, kKeepScale));
   }
 };

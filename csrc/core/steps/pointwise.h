@@ -1,4 +1,4 @@
-// Plain and gated activations. Each is a function of the input and one more operand, its Partner.
+// Activations, gated or not. Each is a function of the input and one more operand, its Partner.
 #pragma once
 
 #include "core/step.h"

@@ -165,7 +165,7 @@ GroupStats<Acc>* stats_of(const ChannelArguments& args, const Tiling& tiling,
 template <typename Acc>
 WARPNORM_KERNEL void merge_moments(const ChannelArguments& args, const Tiling& tiling,
                                    const GroupSet<Acc>& set) {
-  const double share = 1 / static_cast<double>(tiling.group_size);
+  const double inverse_count = 1 / static_cast<double>(tiling.group_size);
   GroupStats<Acc>* stats = stats_of(args, tiling, set);
   const int64_t pieces = tiling.group_channels / tiling.pooled;
   for (int64_t first = 0; first * tiling.pooled < set.channels; first += pieces, ++stats) {
@@ -180,7 +180,8 @@ WARPNORM_KERNEL void merge_moments(const ChannelArguments& args, const Tiling& t
         sums += {count * delta, count * (partials[1][c] + delta * delta)};
       }
     }
-    const auto moments = Moments<double>::from_means(sums.terms * share, sums.products * share);
+    const auto moments =
+        Moments<double>::from_means(sums.terms * inverse_count, sums.products * inverse_count);
     *stats = measured_stats<Acc, DoubleMath>(args, tiling.group_size, origin, moments);
   }
 }

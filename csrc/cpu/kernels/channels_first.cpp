@@ -98,7 +98,7 @@ void find_means(const ChannelsFirstArguments& args, Strip strip,
     });
   }
   for (int64_t i = 0; i < strip.length; i += kLanes<Acc>) {
-    means[i] = Totals<V>{terms[i].total, products[i].total} * args.share.as<Acc>();
+    means[i] = Totals<V>{terms[i].total, products[i].total} * args.inverse_channels.as<Acc>();
   }
 }
 

@@ -1,4 +1,4 @@
-// Plain and gated activations. A task is a block of rows by a chunk of columns.
+// Activations, gated or not. A task is a block of rows by a chunk of columns.
 #include "core/steps.h"
 #include "cpu/kernels/column_sums.h"
 #include "cpu/kernels/cpu_kernels.h"

@@ -8,29 +8,29 @@
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 
-// What one build of a row kernel knows. With PlainColumns, has_plain_columns() holds and the
+// What one build of a row kernel knows. With DirectColumns, has_direct_columns() holds and the
 // input's gradient is wanted, so the loops need not ask.
-template <typename T, typename S, bool Centered, bool PlainColumns>
+template <typename T, typename S, bool Centered, bool DirectColumns>
 struct RowVariant {
   using Storage = T;
   using Step = S;
   using Acc = AccOf<T>;
-  static constexpr bool kCentered = Centered, kPlainColumns = PlainColumns;
+  static constexpr bool kCentered = Centered, kDirectColumns = DirectColumns;
 };
 
 // Calls f with the RowVariant for a call.
 template <typename F>
-void visit_variant(const RowArguments& args, bool plain_columns, const F& f) {
+void visit_variant(const RowArguments& args, bool direct_columns, const F& f) {
   visit_step<Family::Rows>(args.step, [&]<typename Step>(Step) {
     visit_storage<Step::kSpecialised>(args.types, [&]<typename T>() {
-      const auto with = [&]<bool Plain>() {
+      const auto with = [&]<bool Direct>() {
         if constexpr (Step::kMayCenter) {
-          if (args.centered) return f(RowVariant<T, Step, true, Plain>{});
+          if (args.centered) return f(RowVariant<T, Step, true, Direct>{});
         }
-        f(RowVariant<T, Step, false, Plain>{});
+        f(RowVariant<T, Step, false, Direct>{});
       };
       if constexpr (kTuned && Step::kSpecialised && !kIsMixed<T>) {
-        if (plain_columns) return with.template operator()<true>();
+        if (direct_columns) return with.template operator()<true>();
       }
       with.template operator()<false>();
     });
@@ -49,7 +49,7 @@ int64_t tile_rows(int64_t width, int64_t fewest) {
 template <typename Variant>
 struct Row {
   using T = typename Variant::Storage;
-  using Column = std::conditional_t<Variant::kPlainColumns, Span<T>, typename Span<T>::Parameter>;
+  using Column = std::conditional_t<Variant::kDirectColumns, Span<T>, typename Span<T>::Parameter>;
 
   Span<T> reads[kReads], writes[kGradients];
   Column columns[kOperands];
@@ -114,7 +114,7 @@ struct RowAt {
   V read(Operand operand) const {
     if constexpr (Operand::extent != Extent::Column) {
       return has(operand) ? row.reads[Operand::slot].load(i, lanes) : Math::splat(Operand::absent);
-    } else if constexpr (Variant::kPlainColumns) {
+    } else if constexpr (Variant::kDirectColumns) {
       return row.columns[Operand::slot].load(i, lanes);
     } else {
       if (!has(operand)) return Math::splat(Operand::absent);
@@ -132,7 +132,8 @@ struct RowAt {
         } else {
           sum = fma(term, factor..., sum);
         }
-      } else if ((Variant::kPlainColumns && Operand::required) || args.writes[Operand::slot].data) {
+      } else if ((Variant::kDirectColumns && Operand::required) ||
+                 args.writes[Operand::slot].data) {
         row.writes[Operand::slot].store(i, (term * ... * factor), lanes);
       }
     }
@@ -140,7 +141,7 @@ struct RowAt {
 
   V round_to_half(V x) const { return Span<typename Variant::Storage>::round_to_half(x); }
 
-  V uniform() const {
+  V uniform(auto /*key*/) const {
     using Indices = Vec<uint32_t, kLanes<Acc> * 4>;
     using Integers = Vec<int32_t, kLanes<Acc> * 4>;
     static constexpr uint32_t kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -46,10 +46,11 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
 
   const auto measure = [&](int64_t index) {
     const SavedRow row = open(index);
-    const auto means = sum_runs(0, width, 1, 0, args.share.as<Acc>(), [&](int64_t i, auto lanes) {
-      row.spans.writes[kInput].prefetch(i);
-      return terms_at(at(args, row.spans, i, lanes), row);
-    });
+    const auto means =
+        sum_runs(0, width, 1, 0, args.inverse_width.as<Acc>(), [&](int64_t i, auto lanes) {
+          row.spans.writes[kInput].prefetch(i);
+          return terms_at(at(args, row.spans, i, lanes), row);
+        });
     return Totals<V>{kCentered ? means.terms : V{},
                      unless_floored<Acc>(means.products, row.stats.rstd, args)};
   };
@@ -116,9 +117,9 @@ void run_blocks(Kernel kernel, const RowArguments& args, Runtime& runtime) {
 }  // namespace
 
 void row_backward(const RowArguments& args, Runtime& runtime) {
-  const bool plain_columns = has_plain_columns(args) && args.writes[kInput].data;
-  visit_variant(args, plain_columns, [&]<typename Variant>(Variant) {
-    if constexpr (!Variant::Step::kQuantises) {
+  const bool direct_columns = has_direct_columns(args) && args.writes[kInput].data;
+  visit_variant(args, direct_columns, [&]<typename Variant>(Variant) {
+    if constexpr (!Variant::Step::kQuantizes) {
       run_blocks<typename Variant::Storage>(backward<Variant>, args, runtime);
     }
   });

@@ -10,7 +10,7 @@ namespace {
 
 // Finds the largest magnitude that output(i, lanes) gives, and writes the row as bytes.
 template <typename Step>
-void write_quantised(const RowArguments& args, int64_t row, const auto& output) {
+void write_quantized(const RowArguments& args, int64_t row, const auto& output) {
   using M = VectorMath<float>;
   using Bytes = Vec<uint8_t, kLanes<float>>;
   const Array& target = args.writes[kOutput];
@@ -47,17 +47,18 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
       kCanStream<T> && should_stream(args.writes[kOutput], width, (end - begin) * width);
 
   const auto means_of = [&](const auto& deviation) {
-    const auto means = sum_runs(0, width, 1, 0, args.share.as<Acc>(), [&](int64_t i, auto lanes) {
-      const V d = deviation(i, lanes);
-      return Terms<V>{d, d};
-    });
+    const auto means =
+        sum_runs(0, width, 1, 0, args.inverse_width.as<Acc>(), [&](int64_t i, auto lanes) {
+          const V d = deviation(i, lanes);
+          return Terms<V>{d, d};
+        });
     return Totals<V>{kCentered ? means.terms : V{}, means.products};
   };
 
   const auto first_pass = [&](int64_t index) {
     const Row<Variant> row(args, index);
     // An output that is streamed or quantised is not fetched. Asking for the input costs nothing.
-    const Span<T> wanted = streamed || Step::kQuantises ? row.reads[kInput] : row.writes[kOutput];
+    const Span<T> wanted = streamed || Step::kQuantizes ? row.reads[kInput] : row.writes[kOutput];
     if constexpr (Step::kSums) {
       if (sums) {
         return means_of([&](int64_t i, auto lanes) {
@@ -88,7 +89,7 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
     const auto finish = [&](int64_t i, V x, auto lanes) {
       return Step::finish(at(args, row, i, lanes), x);
     };
-    if constexpr (!Step::kQuantises) {
+    if constexpr (!Step::kQuantizes) {
       transform_or_stream<T, Step::kSpecialised ? 4 : 1>(
           streamed, width, xhat, [&](int64_t i, V x, auto lanes) {
             row.writes[kOutput].store(i, finish(i, x, lanes), lanes);
@@ -97,7 +98,7 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
       Acc* const saved = static_cast<Acc*>(args.stats);
       if (saved) std::memcpy(saved + index * kSize, &own, kSize * sizeof(Acc));
     } else if constexpr (std::is_same_v<Acc, float>) {
-      write_quantised<Step>(
+      write_quantized<Step>(
           args, index, [&](int64_t i, auto lanes) { return finish(i, xhat(i, lanes), lanes); });
     }
   };
@@ -125,7 +126,7 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
 
 void row_forward(const RowArguments& args, Runtime& runtime) {
   void (*kernel)(const RowArguments&, int64_t, int64_t) = nullptr;
-  visit_variant(args, has_plain_columns(args),
+  visit_variant(args, has_direct_columns(args),
                 [&]<typename Variant>(Variant) { kernel = forward<Variant>; });
   parallel_for(runtime, args.rows, args.width,
                [&](int64_t begin, int64_t end) { kernel(args, begin, end); });

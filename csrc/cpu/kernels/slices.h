@@ -107,11 +107,11 @@ class SliceWalk {
           return Terms<Vec<Acc>>{d, d};
         };
       });
-      const Acc share = 1 / static_cast<Acc>(part.samples_ * part.positions_);
+      const Acc inverse_count = 1 / static_cast<Acc>(part.samples_ * part.positions_);
       bool repeat = pass == 0;
       for (int64_t c = 0; c < channels_; c += kLanes<Acc>) {
-        const auto found =
-            Moments<Vec<Acc>>::from_means(moments.load(0, c) * share, moments.load(1, c) * share);
+        const auto found = Moments<Vec<Acc>>::from_means(moments.load(0, c) * inverse_count,
+                                                         moments.load(1, c) * inverse_count);
         moments.store(0, c, found.correction);
         moments.store(1, c, found.variance);
         repeat |= any(found.cancelled());

@@ -30,7 +30,7 @@ class ChannelsFirstGeometry final : public Geometry {
     args.samples = input.size(0);
     args.channels = input.size(1);
     args.positions = input.numel() / (args.samples * args.channels);
-    args.share = 1 / static_cast<double>(args.channels);
+    args.inverse_channels = 1 / static_cast<double>(args.channels);
     args.centered = call.centered();
     Layouts layouts;
     const auto read = [&](const Tensor& tensor, Extent) { return layouts.array(tensor); };

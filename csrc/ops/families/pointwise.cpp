@@ -1,4 +1,4 @@
-// Plain and gated activations.
+// Activations, gated or not.
 #include <numeric>
 
 #include "ops/allocation.h"

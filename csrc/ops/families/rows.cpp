@@ -30,7 +30,7 @@ void find_samples(RowArguments& args, const Tensor& input, const Tensor& operand
 }
 
 template <typename Step>
-Results plain_quantised(const Tensor& y, at::IntArrayRef dims, ScalarType dtype, Tensor summed) {
+Results plain_quantized(const Tensor& y, at::IntArrayRef dims, ScalarType dtype, Tensor summed) {
   const DType code = dtype_of(dtype);
   const Tensor peak = y.sym_numel() == 0 ? y.sum(dims, true) : y.abs().amax(dims, /*keepdim=*/true);
   const Tensor scale = Step::template scale_of<plain::Math<float>>(peak, code);
@@ -42,7 +42,7 @@ Results plain_quantised(const Tensor& y, at::IntArrayRef dims, ScalarType dtype,
 // 1 where forward's kernel kept an element, and 0 elsewhere. Only it knows a DTensor's mask.
 Tensor kept_by_kernel(Call call) {
   const Tensor ones = at::ones_like(call.input().detach(), {}, at::MemoryFormat::Contiguous);
-  call.operands = {ones, {}, {}, {}, call.operands[kKey]};
+  call.operands = {ones, {}, {}, {}, call.operands[RandomKey::slot]};
   call.options[kKeepScale] = 1;
   call.dtype = ones.scalar_type();
   return plain::widen(dispatch_forward(call, false).summed);
@@ -75,7 +75,7 @@ class RowGeometry final : public Geometry {
     RowArguments args;
     args.width = c10::multiply_integers(input.sizes().slice(input.dim() - dims));
     args.rows = input.numel() / args.width;
-    args.share = 1 / static_cast<double>(args.width);
+    args.inverse_width = 1 / static_cast<double>(args.width);
     args.centered = call.centered();
     Layouts layouts;
     const Tensor* sample = nullptr;
@@ -104,8 +104,8 @@ class RowGeometry final : public Geometry {
                                              at.args.eps.wide, at.args.floor.wide)
                                 .xhat;
         const Tensor y = Step::finish(at, xhat);
-        if constexpr (Step::kQuantises) {
-          results = plain_quantised<Step>(y, dims, call.dtype, results.summed);
+        if constexpr (Step::kQuantizes) {
+          results = plain_quantized<Step>(y, dims, call.dtype, results.summed);
         } else {
           results.output = y.to(call.dtype);
         }
@@ -127,7 +127,7 @@ Gradients plain_sum_backward(const Call& call, const Tensor& grad) {
   visit_step<Family::Rows>(call.step, [&]<typename Step>(Step) {
     if constexpr (Step::kSums) {
       plain::with_at(call, {}, [&](auto& at) {
-        if (call.operands[kKey].defined()) at.drawn = kept_by_kernel(call);
+        if (call.operands[RandomKey::slot].defined()) at.drawn = kept_by_kernel(call);
         Step::source_backward(at, grad);
         gradients = at.gradients;
       });

@@ -1,4 +1,4 @@
-// Plain and gated activations.
+// Activations, gated or not.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
 

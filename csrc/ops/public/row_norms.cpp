@@ -57,7 +57,7 @@ Pair run_keeping_format(Call& call) {
   const Tensor& input = call.input();
   const int64_t dims = call.size.expect_int();
   if (dims != input.dim() - 1 || memory_format(input) == at::MemoryFormat::Contiguous ||
-      transforms_active() || call.operands[kKey].defined()) {
+      transforms_active() || call.operands[RandomKey::slot].defined()) {
     const Results results = run(call);
     return {in_format_of(input, results.output), in_format_of(input, results.summed)};
   }
@@ -80,8 +80,8 @@ void add_dropout(Call& call, double rate) {
   // A multiple of the draws' unit is exact in float, so that every type drops the same elements.
   call.options[kDropRate] = std::ceil(rate / kUniformUnit) * kUniformUnit;
   call.options[kKeepScale] = rate < 1 ? 1 / (1 - rate) : 0;
-  call.operands[kKey] = at::randint(std::numeric_limits<int64_t>::max(), {1},
-                                    at::device(call.input().device()).dtype(at::kLong));
+  call.operands[RandomKey::slot] = at::randint(std::numeric_limits<int64_t>::max(), {1},
+                                               at::device(call.input().device()).dtype(at::kLong));
 }
 
 struct Settings {

@@ -15,6 +15,6 @@
 #include "ops/public/channels_first_norms.cpp"
 #include "ops/public/gated_norm.cpp"
 #include "ops/public/modulated_norms.cpp"
-#include "ops/public/quantised_norm.cpp"
+#include "ops/public/quantized_norm.cpp"
 #include "ops/public/row_norms.cpp"
 // NOLINTEND(bugprone-suspicious-include)

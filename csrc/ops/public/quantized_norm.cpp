@@ -12,7 +12,7 @@ std::vector<Tensor> quantized_rms_norm(const Tensor& input, c10::SymIntArrayRef 
                                        ScalarType dtype) {
   check_dense("input", input);
   const auto [codes, summed, scale] =
-      run({.step = kStep<QuantisedNorm>,
+      run({.step = kStep<QuantizedNorm>,
            .operands = {input, rms_weight(input, weight), {}, value(residual)},
            .form = Form::Uncentered,
            .size = row_dims(input, shape),

@@ -6,10 +6,10 @@
 
 namespace warpnorm {
 
-struct QuantisedNorm : RowNorm {
-  static constexpr const char* name = "quantised";
+struct QuantizedNorm : RowNorm {
+  static constexpr const char* name = "quantised";  // As stored programs spell it.
   using Operands = List<Input, Weight, Residual>;
-  static constexpr bool kMayCenter = false, kQuantises = true, kSpecialised = false;
+  static constexpr bool kMayCenter = false, kQuantizes = true, kSpecialised = false;
 
   static WARPNORM_INLINE constexpr float largest_code(DType dtype) {
     return dtype == DType::Int8 ? 127 : 448;
