@@ -3,9 +3,11 @@
 Each says why nothing public serves. When a new torch breaks something, look here first.
 """
 
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 # Dynamo's graphs carry fake tensors, and nothing else has a real tensor's device and no memory.
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn.modules import batchnorm, instancenorm
 from torch.nn.modules import module as module_globals
 from torch.utils._python_dispatch import _disable_current_modes
@@ -63,6 +65,35 @@ def innermost_saved_tensors_hooks() -> Any:
 def allows_saved_tensors_hooks() -> bool:
     """torch.func's transforms forbid them."""
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+@cache
+def lift_hooks_for_transforms(can_be_lifted: Callable[[], Any]) -> None:
+    """A process-wide hook, installed by the first `recompute` block.
+
+    torch.func's transforms refuse to start under any saved-tensor hooks, and announce themselves
+    only by the call that refuses. So that call first lifts the innermost hooks if they
+    `can_be_lifted()`, and its counterpart puts them back.
+    """
+    engine: Any = torch._C._autograd
+    disable, enable = engine._saved_tensors_hooks_disable, engine._saved_tensors_hooks_enable
+    thread = threading.local()
+
+    @wraps(disable)
+    def lift_and_disable(message: str, fail_if_non_empty: bool = True) -> None:
+        if fail_if_non_empty and can_be_lifted():
+            thread.lifted = innermost_saved_tensors_hooks()
+            engine._pop_saved_tensors_default_hooks()
+        disable(message, fail_if_non_empty)
+
+    @wraps(enable)
+    def enable_and_put_back() -> None:
+        enable()
+        if lifted := vars(thread).pop("lifted", None):
+            engine._push_saved_tensors_default_hooks(*lifted)
+
+    engine._saved_tensors_hooks_disable = lift_and_disable
+    engine._saved_tensors_hooks_enable = enable_and_put_back
 
 
 def is_in_backward() -> bool:
@@ -176,6 +207,24 @@ def on_every_add_module(callback: Callable[[nn.Module, str, Any], None]) -> None
 never_compiled = torch._disable_dynamo
 
 
+def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`never_compiled`, for code that must not import Dynamo in a program that does not use it."""
+    hidden = never_compiled(function)
+    return wraps(function)(
+        lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+    )
+
+
+def is_faking() -> bool:
+    """Whether this thread computes on fake tensors, as every compiler and exporter does."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def compiling_here() -> bool:
+    """`torch.compiler.is_compiling` also holds while another thread compiles."""
+    return torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and is_faking())
+
+
 # Dynamo records this call where a forward makes a module. It has no effect on tensors.
 log_api_usage = torch._C._log_api_usage_once
 
@@ -191,6 +240,24 @@ def while_compiling(callback: Callable[[Any], None]) -> None:
     from torch._dynamo.comptime import comptime
 
     comptime(callback)
+
+
+def nodes_of_current_module(context: Any) -> Iterator[Node]:
+    """Those that the code of the module being traced has just added, and not its children's."""
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    path = list(tracer.nn_module_stack)
+    for node in reversed(context.graph().nodes):
+        if node.op.startswith("call_"):
+            own = list(node.meta.get("nn_module_stack", ()))
+            if own[: len(path)] != path:
+                return
+            if own == path:
+                yield node
+
+
+def rename(node: Node, name: str) -> None:
+    """To that name, or a like one that is free."""
+    node._rename(name)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function
 from warpnorm import _onnx
 from warpnorm._native import bindings
 from warpnorm._recomputing import open_scopes, recording
-from warpnorm._torch_internals import parameters_of
+from warpnorm._torch_internals import compiling_here, parameters_of
 
 __all__ = [
     "activation",
@@ -59,7 +59,7 @@ for _op in _OVERLOADS.values():
 
 def _ops(*tensors: Tensor | None) -> Any:
     """The quick bindings, unless a tracer, a mode or a tensor subclass has to see the call."""
-    if is_compiling():
+    if is_compiling() and compiling_here():
         return _TORCH_OPS
     if bindings.is_tracing() and _onnx.exporting():  # The older exporter uses torch.jit.trace.
         return _onnx

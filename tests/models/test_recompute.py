@@ -3,18 +3,23 @@
 import contextlib
 import copy
 import gc
+import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from model_support import KernelCount, bytes_kept, memory_of, randomised
 from test_backend import DECODER, Apply, transformer
 from torch import nn
+from torch.autograd.graph import allow_mutation_on_saved_tensors, save_on_cpu, saved_tensors_hooks
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import warpnorm
 from op_table import DROPPING, DTYPES, OP, OPS, RUNNING, channels_last
+from probes import tensors_saved
+from warpnorm._recomputing.recipes import Recipe
 
 TOKENS = torch.arange(128).view(2, 64) % 32
 CHANGED = "modified by an inplace operation"
@@ -26,12 +31,21 @@ def same_bits(got, expected):
         assert torch.equal(have, want)
 
 
-def both_ways(function):
+@contextlib.contextmanager
+def making_again(expected=True):
+    """Asserts that an output is saved and made again within the block, or that none is."""
+    with mock.patch.object(Recipe, "_make", autospec=True, side_effect=Recipe._make) as make:
+        yield
+    assert make.called == expected
+
+
+def both_ways(function, remade=True):
     """What the function returns within `recompute`, which must be what it returns without."""
     results = []
-    for context in (contextlib.nullcontext, warpnorm.recompute):
+    for context, expected in ((contextlib.nullcontext, False), (warpnorm.recompute, remade)):
         torch.manual_seed(0)
-        results.append(function(context))
+        with making_again(expected):
+            results.append(function(context))
     same_bits(*results)
     return results[1]
 
@@ -61,8 +75,9 @@ def reads_its_output(call):
 @pytest.mark.parametrize("op", OPS + DROPPING, ids=str)
 def test_each_op_gives_the_same_bits_and_updates_its_statistics_once(op, dtype, backend):
     call = op.call(dtype=dtype, device=backend.device)
-    both_ways(reads_its_output(call))
-    both_ways(reads_its_output(call.map(channels_last, ["input", "residual"])))
+    remade = op.family != "weight"
+    both_ways(reads_its_output(call), remade)
+    both_ways(reads_its_output(call.map(channels_last, ["input", "residual"])), remade)
 
 
 @pytest.mark.parametrize("name", ["input", "residual"])
@@ -72,7 +87,10 @@ def test_each_op_gives_the_same_bits_and_updates_its_statistics_once(op, dtype, 
 )
 def test_a_sum_of_mixed_types_gives_the_same_bits(op, name, out_dtype, backend):
     call = op.call((9, 2056), device=backend.device, **{name: torch.bfloat16})
-    both_ways(reads_its_output(call.replace(out_dtype=out_dtype)))
+    # From the sum alone, the op would lose the type of its input, which decides how it rounds.
+    lost = call["input"].dtype not in (out_dtype, call["residual"].dtype)
+    kept = lost and (name == "residual" or op.function == "add_rms_norm")
+    both_ways(reads_its_output(call.replace(out_dtype=out_dtype)), not kept)
 
 
 @pytest.mark.parametrize("op", [op for op in OPS + DROPPING if op.family != "weight"], ids=str)
@@ -169,7 +187,8 @@ def test_models_keep_less_and_get_the_same_gradients(setting, how):
             with context():
                 return loss_of(model)
 
-        forward().backward()
+        with making_again(saves and model is twins[1]):
+            forward().backward()
         kept.append(bytes_kept(forward))
     same_bits(*map(gradients, twins))
     assert kept[1] < (0.9 if saves else 1.01) * kept[0]
@@ -190,7 +209,8 @@ def test_a_resnet_keeps_only_what_its_convolutions_return():
     twins = pair(Apply(lambda x, stack: stack(x), stack), "backend")
     x = torch.randn(4, 8, 32, 32)
     for model in twins:
-        model(x).square().sum().backward()
+        with making_again(model is twins[1]):
+            model(x).square().sum().backward()
     same_bits(*([*gradients(model), *model.buffers()] for model in twins))
     assert [round(bytes_kept(lambda m=m: m(x).sum()) / x.nbytes) for m in twins] == [11, 6]
 
@@ -279,22 +299,80 @@ def quietly(y):
     return y
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize(
-    "change", [lambda y: y.mul_(2), lambda y: y[0].zero_()._base, quietly, WritesUnseen.apply]
-)
-def test_an_output_that_was_changed_is_kept(change, autocast):
+def binarised(y):
+    y.data = y.data.sign()
+    return y
+
+
+def with_one_value_written(y):
+    y.data[-1, -1] = 3
+    return y
+
+
+CHANGES = {
+    "none": lambda y: y,
+    "in place": lambda y: y.mul_(2),
+    "through a view": lambda y: y[0].zero_()._base,
+    "without a gradient": quietly,
+    "in a custom function": WritesUnseen.apply,
+    "other data": binarised,
+    "other data in a view": lambda y: binarised(y.view(1, 3, 7)),
+    "through its data": with_one_value_written,
+}
+
+
+@pytest.mark.parametrize("cast", ["never", "before", "after"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_output_that_was_changed_is_kept(change, cast):
     def run(context):
-        linear, x = nn.Linear(8, 8), torch.randn(3, 8, requires_grad=True)
-        with context(), torch.autocast("cpu", enabled=autocast):
-            loss = linear(change(warpnorm.layer_norm(x, [8]))).sum()
+        linear, x = nn.Linear(7, 7), torch.randn(3, 7, requires_grad=True)
+        with context(), torch.autocast("cpu", enabled=cast != "never"):
+            y = warpnorm.layer_norm(x, [7]).to(torch.bfloat16 if cast == "before" else x.dtype)
+            loss = linear(CHANGES[change](y)).sum()
         return torch.autograd.grad(loss, [x, linear.weight])
+
+    both_ways(run, remade=change == "none")
+
+
+def test_an_input_that_is_given_other_data_later_changes_no_output():
+    def run(context):
+        norm, linear, x = warpnorm.nn.LayerNorm(8), nn.Linear(8, 8), torch.randn(3, 8)
+        with context():
+            loss = linear(norm(x)).sum()
+        binarised(x)
+        return torch.autograd.grad(loss, [linear.weight])
 
     both_ways(run)
 
 
-@pytest.mark.parametrize("offload", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
 @pytest.mark.parametrize("victim", ["input", "output", "weight", "matrix"])
+@pytest.mark.parametrize(
+    "hooks",
+    [allow_mutation_on_saved_tensors, partial(saved_tensors_hooks, torch.clone, lambda x: x)],
+    ids=["allow_mutation", "copies"],
+)
+def test_a_change_that_the_hooks_around_it_allow_is_allowed(hooks, victim):
+    def run(context):
+        norm, linear = warpnorm.nn.LayerNorm(8), nn.Linear(8, 8)
+        x = torch.randn(3, 8, requires_grad=True)
+        with hooks():
+            with context():
+                loss = linear(output := norm(input := x * 2)).square().sum()
+            with torch.no_grad():
+                tensors = {"input": input, "output": output, "weight": norm.weight}
+                tensors.get(victim, linear.weight).sin_()
+            return torch.autograd.grad(loss, [x, norm.weight, linear.weight])
+
+    both_ways(run)
+
+
+@pytest.mark.parametrize(
+    ("victim", "offload"),
+    [(victim, contextlib.nullcontext) for victim in ("input", "output", "weight", "matrix")]
+    + [
+        (victim, save_on_cpu) for victim in ("input", "weight", "matrix")
+    ],  # It copies nothing here.
+)
 def test_a_change_before_backward_raises_torchs_error(victim, offload):
     norm, linear = warpnorm.nn.LayerNorm(8), nn.Linear(8, 8)
     with offload(), warpnorm.recompute():
@@ -378,3 +456,87 @@ def test_transforms_run_as_without_it():
         return warpnorm.layer_norm(x, [8]).sin().sum()
 
     assert torch.equal(torch.func.grad(warpnorm.recompute()(loss))(x), torch.func.grad(loss)(x))
+
+
+class Force(nn.Module):
+    """Takes a gradient within its forward, as a learnt potential does."""
+
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = small_block()[:3], small_block()[:3]
+
+    def forward(self, x):
+        force = torch.func.grad(lambda x: x.sin().square().sum())(self.before(x))
+        return self.after(force)
+
+
+@pytest.mark.parametrize("how", ["patch", "backend"])
+def test_a_transform_within_the_forward_runs_and_leaves_the_hooks_on(how):
+    twins, x = pair(Force(), how), torch.randn(64, 8)
+    for model in twins:
+        with making_again(model is twins[1]):
+            loss = model(x).sum()
+            torch.autograd.grad(loss, list(model.after.parameters()), retain_graph=True)
+        loss.backward()
+    same_bits(*map(gradients, twins))
+    assert tensors_saved(lambda: x.requires_grad_().sin())
+
+
+def test_compiled_autograd_gives_the_same_bits(fresh_compiler):
+    def run(context):
+        block, x = small_block()[:3], torch.randn(4, 8, requires_grad=True)
+        with context():
+            loss = block(x).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        return [x.grad, *gradients(block)]
+
+    both_ways(run)
+
+
+@contextlib.contextmanager
+def while_another_thread_compiles():
+    begun, may_end = threading.Event(), threading.Event()
+
+    def backend(graph, inputs):
+        begun.set()
+        may_end.wait()
+        return graph
+
+    compiled = torch.compile(lambda x: x + 1, backend=backend)
+    thread = threading.Thread(target=compiled, args=(torch.ones(1),))
+    thread.start()
+    try:
+        assert begun.wait(60)
+        yield
+    finally:
+        may_end.set()
+        thread.join()
+
+
+def test_a_checkpoint_is_rerun_alike_while_another_thread_compiles(fresh_compiler):
+    def run(context):
+        block, x = small_block()[:3], torch.randn(4, 8, requires_grad=True)
+
+        def inner(x):
+            with context():
+                return block(x)
+
+        loss = checkpoint(inner, x, use_reentrant=False).square().sum()
+        with while_another_thread_compiles():
+            loss.backward()
+        return [x.grad, *gradients(block)]
+
+    both_ways(run)
+
+
+def test_a_compiled_model_redoes_only_what_is_patched(fresh_compiler):
+    stack = warpnorm.nn.ResidualStack([nn.Linear(64, 64) for _ in range(3)], 64)
+    model = nn.Sequential(stack, nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64))
+    x, counts = torch.randn(256, 64), []
+    for prepare in (lambda: None, lambda: warpnorm.patch(model)):
+        prepare()
+        torch.compiler.reset()
+        kernels = kernels_in_backward(torch.compile(model, backend="aot_eager")(x).sum())
+        counts.append(sum(n for name, n in kernels.items() if not name.endswith("_backward")))
+    assert counts == [0, 1]

@@ -9,7 +9,6 @@ from functools import cache
 from types import MethodType, SimpleNamespace
 from typing import Any
 
-import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
@@ -165,7 +164,7 @@ def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if (call := describe_call(args, kwargs)) is not None:
         for name in _name_plans(type(module), *call):
             if (result := getattr(_named_plans, name)(module, args, kwargs)) is not NotImplemented:
-                while_compiling(_mark_fused_ops)
+                while_compiling(_recomputing.mark_patched_call)
                 return result
     return _stock(module, args, kwargs)
 
@@ -183,12 +182,3 @@ def _name_plans(cls: type, *call: Any) -> tuple[str, ...]:
     # No name is forgotten: Dynamo may trace twice, and a module be collected in between.
     _names[cls, call].update(runs)
     return tuple(sorted(_names[cls, call]))
-
-
-def _mark_fused_ops(context: Any) -> None:
-    """Inductor would redo the stock ops in backward rather than keep their results."""
-    for node in reversed(context.graph().nodes):
-        if str(node.target).startswith("warpnorm.") and not torch.compiler.is_exporting():
-            if "recompute" in node.meta:
-                return
-            _recomputing.mark(node)

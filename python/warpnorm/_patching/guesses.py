@@ -20,7 +20,7 @@ from warpnorm._patching.calls import MADE_UP_SIZES
 from warpnorm._patching.recorder import invoke
 from warpnorm._patching.wrapping import is_wrapped
 from warpnorm._tensors import is_ordinary
-from warpnorm._torch_internals import allows_saved_tensors_hooks, has_hooks
+from warpnorm._torch_internals import allows_saved_tensors_hooks, compiling_here, has_hooks
 
 ACROSS_MODULES = 'spans several modules, which torch.compile(model, backend="warpnorm") can fuse'
 
@@ -159,7 +159,7 @@ def _checking(function: Any, unfused: Callable[..., Any], guesses: Any) -> Calla
             fits, hooked = fits and not is_wrapped(child), hooked or has_hooks(child)
         if fits and not hooked:
             return function(**arguments)
-        if not fits or torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if not fits or compiling_here() or not torch.is_grad_enabled():
             return unfused(None, *inputs)
         if not allows_saved_tensors_hooks():
             return unfused(None, *inputs)

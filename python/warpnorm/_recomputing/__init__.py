@@ -3,6 +3,7 @@
 replays   for each op, the call that repeats it
 scope     the hooks that see what autograd saves
 recipes   which saved tensors are an op's output
+outputs   whether an output still holds what its op wrote
 saved     what is held in their place
 """
 
@@ -19,7 +20,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 from warpnorm._recomputing.replays import Recording
 from warpnorm._recomputing.saved import Saved, keep
 from warpnorm._recomputing.scope import Scope
-from warpnorm._torch_internals import allows_saved_tensors_hooks, innermost_saved_tensors_hooks
+from warpnorm._torch_internals import (
+    allows_saved_tensors_hooks,
+    compiling_here,
+    innermost_saved_tensors_hooks,
+    lift_hooks_for_transforms,
+    nodes_of_current_module,
+    rename,
+)
 
 # Of all threads. While it is empty, the ops need not look for a scope.
 open_scopes: set[Scope] = set()
@@ -37,9 +45,10 @@ def recompute() -> Iterator[None]:
     ...     loss = block(torch.randn(8, 64)).sum()
     >>> loss.backward()
     """
-    if torch.compiler.is_compiling() or not allows_saved_tensors_hooks() or Scope.innermost():
+    if compiling_here() or not allows_saved_tensors_hooks() or Scope.innermost():
         yield
         return
+    lift_hooks_for_transforms(Scope.innermost)
     scope = Scope(innermost_saved_tensors_hooks())
     open_scopes.add(scope)
     try:
@@ -47,6 +56,7 @@ def recompute() -> Iterator[None]:
             yield
     finally:
         open_scopes.remove(scope)
+        scope.close()
 
 
 def recording(ops: Any) -> Any:
@@ -68,4 +78,19 @@ def saving_unseen() -> AbstractContextManager[None]:
 
 def mark(node: Node) -> None:
     """Tells torch.compile's partitioner to recompute the node, which it never does unasked."""
-    node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+    if "recompute" not in node.meta:
+        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+        rename(node, f"remade_{node.name}")  # The key of torch's cache covers names, and no marks.
+
+
+def mark_patched_call(context: Any) -> None:
+    """Marks the fused ops of the patched module that Dynamo has just traced.
+
+    Inductor would redo the stock ops in backward rather than keep their results. An op that adds a
+    residual is left out: its operand is the one before it, so backward would redo the whole stream.
+    """
+    if not torch.compiler.is_exporting():
+        for node in nodes_of_current_module(context):
+            op = str(node.target)
+            if op.startswith("warpnorm.") and not op.startswith("warpnorm.add_"):
+                mark(node)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from warpnorm._recomputing.outputs import Output
 from warpnorm._recomputing.saved import Saved, Source, Version
 from warpnorm._tensors import is_in_memory
 from warpnorm._torch_internals import base_of, version_of
@@ -33,8 +34,7 @@ class Recipe:
         self, output: Tensor, function: Callable[..., Tensor], arguments: Sequence[Any], depth: int
     ) -> None:
         self.depth = depth
-        self.version = Version(output)
-        self.dtype, self.output_nr = output.dtype, output.output_nr
+        self.output, self.output_nr = Output(output), output.output_nr
         self._function, self._arguments = function, arguments
         device = output.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -67,11 +67,14 @@ class Recipes:
     def _at(self, node: Any, output_nr: int) -> Recipe | None:
         reference = node.metadata.get(self._key)
         recipe = reference and reference()
-        is_valid = recipe and recipe.output_nr == output_nr and not recipe.version.changed
+        is_valid = recipe and recipe.output_nr == output_nr and not recipe.output.version.changed
         return recipe if is_valid else None
 
-    def find(self, tensor: Tensor) -> tuple[Recipe, Saved] | None:
-        """For an output, a cast of one, or a view of either, if nothing has written to it."""
+    def find(self, tensor: Tensor, guarded: bool) -> tuple[Recipe, Saved] | None:
+        """For an output, a cast of one, or a view of either, if nothing has written to it.
+
+        If `guarded`, a later write to it is an error in backward, as it is under no hooks.
+        """
         if tensor.grad_fn is None or not is_in_memory(tensor):
             return None
         base = base_of(tensor)
@@ -85,17 +88,19 @@ class Recipes:
             ((node, output_nr),) = node.next_functions
             if node is None:
                 return None
-        if recipe is not None and recipe.dtype == tensor.dtype:
-            return recipe, _view(tensor, recipe.source())
+        if recipe is not None and recipe.output.is_read_by(tensor):
+            return recipe, _view(tensor, recipe.source(), guarded)
         is_copy = node.name() == "ToCopyBackward0" and version_of(base) == 0
-        if is_copy and base.dtype == tensor.dtype and (recipe := self._at(*node.next_functions[0])):
-            return recipe, _view(tensor, _cast(base, recipe.source()))
+        recipe = self._at(*node.next_functions[0]) if is_copy else None
+        if recipe is not None and recipe.output.is_cast_to(base, tensor):
+            return recipe, _view(tensor, _cast(base, recipe.source()), guarded)
         return None
 
 
-def _view(tensor: Tensor, whole: Source) -> Saved:
+def _view(tensor: Tensor, whole: Source, guarded: bool) -> Saved:
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return Saved(Source(lambda: whole().as_strided(*geometry)), Version(tensor))
+    version = Version(tensor) if guarded else None
+    return Saved(Source(lambda: whole().as_strided(*geometry)), version)
 
 
 def _cast(copy: Tensor, original: Source) -> Source:

@@ -6,11 +6,17 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from warpnorm._tensors import is_in_memory
 from warpnorm._torch_internals import after_this_backward, is_in_backward, version_of
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def memory_of(tensor: Tensor) -> StorageWeakRef:
+    """Equal for tensors that share their memory. It does not keep that alive."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 class Source:
@@ -79,9 +85,24 @@ class Saved:
 def keep(tensor: Tensor, hooks: Hooks | None = None) -> Saved:
     """Saves the tensor as autograd would under these hooks."""
     if hooks is not None:
-        pack, unpack = hooks
-        version = Version(tensor) if is_in_memory(tensor) else None
-        return Saved(Source(partial(unpack, pack(tensor))), version)
+        return Saved(Source(_through(hooks, tensor)), None)
     # An output would hold the node that holds it. A parameter stays itself, as its data may move.
     held = tensor if tensor.grad_fn is None else tensor.detach()
     return Saved(Source(lambda: held), Version(held, hold=True))
+
+
+def _through(hooks: Hooks, tensor: Tensor) -> Callable[[], Tensor]:
+    """A later write does no harm if the hooks give back a copy, and is an error if they do not."""
+    pack, unpack = hooks
+    packed = pack(tensor)
+    if not is_in_memory(tensor):
+        return partial(unpack, packed)
+    version, memory = Version(tensor), memory_of(tensor)
+
+    def load() -> Tensor:
+        value = unpack(packed)
+        if version.changed and is_in_memory(value) and memory_of(value) == memory:
+            version.check()
+        return value
+
+    return load

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from warpnorm._recomputing.recipes import MAX_DEPTH, Operand, Recipe, Recipes
 from warpnorm._recomputing.saved import Hooks, Saved, keep
 from warpnorm._tensors import is_in_memory
-from warpnorm._torch_internals import base_of, innermost_saved_tensors_hooks
+from warpnorm._torch_internals import base_of, innermost_saved_tensors_hooks, never_traced
 
 # From a call's result: its output, and the call that makes it again, or None if there is none.
 Replay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]] | None]
@@ -42,6 +42,11 @@ class Scope:
         # checkpointing reruns a scope alone, and must then be given the same tensors.
         self._recipes = _COMMON_RECIPES if outer is None else Recipes()
         self._held_back: list[tuple[Slot, Tensor]] | None = None
+        # A cast is checked against the output, which `norm(x).to(dtype)` has let go of by then.
+        self._latest_output: Tensor | None = None
+
+    def close(self) -> None:
+        self._latest_output = None
 
     @staticmethod
     def innermost() -> "Scope | None":
@@ -49,6 +54,7 @@ class Scope:
         scope = hooks and getattr(hooks[0], "__self__", None)
         return scope if isinstance(scope, Scope) else None
 
+    @never_traced
     def pack(self, tensor: Tensor) -> Slot:
         slot = Slot()
         if self._held_back is None:
@@ -58,15 +64,23 @@ class Scope:
         return slot
 
     @staticmethod
+    @never_traced  # Compiled autograd would.
     def unpack(slot: Slot) -> Tensor:
         return slot.saved.load()
 
+    def _find(self, tensor: Tensor) -> tuple[Recipe, Saved] | None:
+        return self._recipes.find(tensor, guarded=self._outer is None)
+
     def _save(self, tensor: Tensor) -> Saved:
-        if found := self._recipes.find(tensor):
+        if found := self._find(tensor):
             recipe, saved = found
             recipe.source().shared = True
             return saved
         return keep(tensor, self._outer)
+
+    def _keep(self, operand: Tensor) -> Saved:
+        """Detached, since an output stays as it is when its operand is given other data."""
+        return keep(operand, self._outer) if self._outer else keep(operand.detach())
 
     def record(self, function: Callable[..., Any], arguments: Sequence[Any], replay: Replay) -> Any:
         """Calls the function, and notes how to make its output again.
@@ -94,13 +108,13 @@ class Scope:
         small = [each.tensor for each in arguments if isinstance(each, Small)]
         if not all(map(is_in_memory, (output, *small))) or not all(map(_lasts, operands.values())):
             return None
-        found = {key: self._recipes.find(tensor) for key, tensor in operands.items()}
+        found = {key: self._find(tensor) for key, tensor in operands.items()}
         depth = 1 + max((each[0].depth for each in found.values() if each), default=0)
         if depth > MAX_DEPTH:
             return None
         saved = {}
         for key, each in found.items():
-            saved[key] = each[1] if each else kept.setdefault(key, keep(operands[key], self._outer))
+            saved[key] = each[1] if each else kept.setdefault(key, self._keep(operands[key]))
             # Checkpointing lets a tensor be unpacked only once in a pass.
             saved[key].source.shared = not each and self._outer is not None
 
@@ -111,6 +125,7 @@ class Scope:
 
         recipe = Recipe(output, function, list(map(stored, arguments)), depth)
         self._recipes.add(output, recipe)
+        self._latest_output = output
         return recipe
 
 
