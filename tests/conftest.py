@@ -1,5 +1,6 @@
 """Fixtures that run a test on each backend. Select with `-m gpu` or `-m "not host_runner"`."""
 
+import fcntl
 import os
 from dataclasses import dataclass
 
@@ -33,6 +34,8 @@ ERRING = [
 ]
 ACCURACY_TESTS = ("test_accuracy", "test_activations")
 GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
+SPARE_GIGABYTES = 2  # Of a GPU, for the tests in other processes.
+ONLY_IF_NAMED = ("download", "packaging")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,14 @@ def pytest_generate_tests(metafunc):
         )
 
 
+def pytest_collection_modifyitems(config, items):
+    """A default for -m would not do, since any other -m would replace it."""
+    unnamed = [mark for mark in ONLY_IF_NAMED if mark not in config.getoption("markexpr")]
+    unwanted = {item for item in items if any(map(item.get_closest_marker, unnamed))}
+    config.hook.pytest_deselected(items=list(unwanted))
+    items[:] = [item for item in items if item not in unwanted]
+
+
 @pytest.fixture
 def backend(request):
     """Each CPU instruction set, the CUDA kernels on the host runner, and a GPU if there is one."""
@@ -99,9 +110,44 @@ def set_threads():
     torch.set_num_threads(previous)
 
 
+@pytest.fixture
+def need_gpu_memory(worker_id, tmp_path_factory):
+    """Takes the gigabytes that a test needs. Such tests run one at a time, or are skipped."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+
+    def need(gigabytes):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < (gigabytes + SPARE_GIGABYTES) * 2**30:
+            pytest.skip(f"needs {gigabytes + SPARE_GIGABYTES} GB of free GPU memory")
+
+    with (shared / "gpu-memory.lock").open("w") as lock:
+        yield need
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.default_generator.manual_seed(0)
+    if GPU:
+        torch.cuda.manual_seed_all(0)
+
+
+@pytest.fixture(autouse=True)
+def _working_gpu(request):
+    """A bad access or a broken capture spoils a process, which would then fail every later test.
+
+    The test that did it fails, and xdist replaces its worker.
+    """
+    yield
+    if request.node.get_closest_marker("gpu"):
+        try:
+            torch.rand((), device="cuda").item()
+        except RuntimeError as error:
+            if hasattr(request.config, "workerinput"):
+                os._exit(1)
+            pytest.exit(f"{request.node.nodeid} left the GPU unusable: {error}", returncode=1)
 
 
 def pytest_make_parametrize_id(val):

@@ -4,6 +4,7 @@ import math
 import mmap
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 
@@ -13,14 +14,30 @@ def _cpu_events(function):
     return profiler.profiler.kineto_results.events()
 
 
+def ops_called(function):
+    """The name of each op that `function` reaches, at any depth, once for each call."""
+    return [event.name() for event in _cpu_events(function)]
+
+
 def ops_run(function):
-    """The names of all ops that `function` reaches, at any depth."""
-    return {event.name() for event in _cpu_events(function)}
+    return set(ops_called(function))
 
 
 def bytes_allocated(function):
-    """The total of all tensor allocations, whether or not they outlive `function`."""
-    return sum(max(0, e.nbytes()) for e in _cpu_events(function) if e.name() == "[memory]")
+    """The total of all tensor allocations, whether or not they outlive `function`.
+
+    On a GPU the profiler sees whole blocks of torch's cache, which may be a megabyte larger.
+    """
+    before = _requested_of_the_gpu()
+    events = (e for e in _cpu_events(function) if e.name() == "[memory]")
+    on_cpu = sum(max(0, e.nbytes()) for e in events if e.device_type() == DeviceType.CPU)
+    return on_cpu + _requested_of_the_gpu() - before
+
+
+def _requested_of_the_gpu():
+    if not torch.cuda.is_initialized():
+        return 0
+    return torch.cuda.memory_stats()["requested_bytes.all.allocated"]
 
 
 def tensors_saved(function):

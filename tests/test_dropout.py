@@ -5,6 +5,7 @@ The table's tests check values and gradients against the reference, given the ma
 
 import pytest
 import torch
+import torch._inductor.config
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -231,7 +232,9 @@ def train(function, device, rows=8):
 
 
 @pytest.mark.parametrize("function", [two_layers, checkpointed])
+@torch._inductor.config.patch(fallback_random=True)
 def test_a_traced_graph_draws_the_masks_that_eager_does(device, function):
+    """Without `fallback_random`, torch gives a checkpoint on CUDA generators of its own."""
     torch.compiler.reset()
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     train(compiled, device)
@@ -248,11 +251,22 @@ def test_inductor_draws_new_masks_follows_the_seed_and_keeps_them_for_backward(d
     assert_rate((first != 0) == (second != 0), 0.5)
     assert_rate((first != 0) == (train(compiled, device)[0] != 0), 0.5)
     assert_close(seeded(train, compiled, device), seeded(train, compiled, device), rtol=0, atol=0)
+    assert_backward_had_those_masks(first, second, grad)
 
+
+def test_a_traced_checkpoint_draws_new_masks_and_the_same_again_for_backward(device):
+    torch.compiler.reset()
+    compiled = torch.compile(checkpointed, backend="aot_eager", fullgraph=True)
+    earlier, later = (train(compiled, device) for _ in range(2))
+    assert_rate((earlier[0] != 0) == (later[0] != 0), 0.5)
+    assert_backward_had_those_masks(*later)
+
+
+def assert_backward_had_those_masks(first, second, grad):
     def with_those_masks(x, weight):
         return [warpnorm.rms_norm(2 * x * (y != 0), (64,), weight) for y in (first, second)]
 
-    assert_close((first, second, grad), train(with_those_masks, device))
+    assert_close((first, second, grad), train(with_those_masks, grad.device))
 
 
 def test_an_exported_program_draws_a_mask_at_each_call():

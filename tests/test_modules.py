@@ -57,18 +57,22 @@ def randomized(module):
 
 
 def assert_same_training(ours, theirs, shape, device="cpu", after=lambda y: y):
-    """Three training steps and an evaluation, in double, leave the two alike."""
-    ours, theirs = ours.to(device, torch.float64), theirs.to(device, torch.float64)
+    """Three training steps and an evaluation, in double, leave the two alike.
+
+    `theirs` stays on the CPU: some of torch's CUDA kernels, such as weight norm's, round to float.
+    """
+    ours, theirs = ours.to(device, torch.float64), theirs.double()
+    assert_alike = partial(assert_close, check_device=False)
     for training in (True, True, True, False):
-        x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
-        got, want = ours.train(training)(x), after(theirs.train(training)(x))
+        x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        got, want = ours.train(training)(x.to(device)), after(theirs.train(training)(x))
         grad = torch.randn_like(want)
-        assert_close(got, want)
-        assert_close(
-            torch.autograd.grad(got, [x, *ours.parameters()], grad),
+        assert_alike(got, want)
+        assert_alike(
+            torch.autograd.grad(got, [x, *ours.parameters()], grad.to(device)),
             torch.autograd.grad(want, [x, *theirs.parameters()], grad),
         )
-        assert_close(ours.state_dict(), theirs.state_dict())
+        assert_alike(ours.state_dict(), theirs.state_dict())
 
 
 def pair(name, args, kwargs, **additions):

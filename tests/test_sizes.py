@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -71,21 +72,24 @@ def test_an_output_beyond_the_cache_has_the_bits_of_its_halves(cpu_backend, set_
         assert torch.equal(whole, torch.cat(parts))
 
 
-def huge_zeros(shape, device):
-    if device != "cpu":
-        return torch.zeros(shape, dtype=torch.bfloat16, device=device)
+@pytest.fixture
+def huge_zeros(device, need_gpu_memory):
+    """Makes bf16 tensors of up to 6 GB, of which a test may hold four."""
+    if device == "cuda":
+        need_gpu_memory(25)
+        return partial(torch.zeros, dtype=torch.bfloat16, device=device)
     if sys.platform != "linux" or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12e9:
         pytest.skip("needs Linux and 12 GB of memory")
-    return probes.untouched_zeros(shape, torch.bfloat16)
+    return partial(probes.untouched_zeros, dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(
     "op",
     rows("add_layer_norm", "gated_rms_norm", "modulated_rms_norm", "activation", "swiglu_packed"),
 )
-def test_rows_at_offsets_past_two_to_the_31(device, op):
+def test_rows_at_offsets_past_two_to_the_31(device, huge_zeros, op):
     def spread(x):
-        return huge_zeros((3, 2**30 + 8), device)[:, -x.shape[1] :].copy_(x)
+        return huge_zeros((3, 2**30 + 8))[:, -x.shape[1] :].copy_(x)
 
     call = op.call((3, 40), torch.bfloat16, device)
     parity.check(
@@ -96,9 +100,9 @@ def test_rows_at_offsets_past_two_to_the_31(device, op):
 @pytest.mark.parametrize(
     ("name", "sample"), [("layer_norm", (4096,)), ("group_norm", (8, 8192)), ("silu", (4096,))]
 )
-def test_more_than_two_to_the_31_elements(device, name, sample):
+def test_more_than_two_to_the_31_elements(device, huge_zeros, name, sample):
     def at_the_end(x):
-        huge = huge_zeros((2**31 // math.prod(sample) + len(x), *sample), device)
+        huge = huge_zeros((2**31 // math.prod(sample) + len(x), *sample))
         huge[-len(x) :] = x
         return huge
 

@@ -124,12 +124,6 @@ def test_autocast_returns_what_torch_returns(name, half):
     )
 
 
-def need_gigabytes(gigabytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
-        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
-
-
 @pytest.mark.parametrize(
     ("name", "shape", "layout"),
     [
@@ -143,9 +137,9 @@ def need_gigabytes(gigabytes):
         ("batch_norm", (2, 64, 32, 32), channels_last),
     ],
 )
-def test_more_than_two_billion_elements(name, shape, layout):
+def test_more_than_two_billion_elements(name, shape, layout, need_gpu_memory):
     """A batch of copies of a small one has the same statistics, so NumPy need only do that one."""
-    need_gigabytes(28)
+    need_gpu_memory(28)
     small = OP[name].call(shape, torch.bfloat16, "cuda")
     (grad,) = parity.random_grads(small)
     want = parity.check(small.map(torch.clone), [grad])
@@ -166,8 +160,8 @@ def test_more_than_two_billion_elements(name, shape, layout):
             assert error <= 2 * parity.TOLERANCE[torch.bfloat16], key  # Both sides are rounded.
 
 
-def test_rows_that_lie_past_two_billion_elements():
-    need_gigabytes(10)
+def test_rows_that_lie_past_two_billion_elements(need_gpu_memory):
+    need_gpu_memory(7)
     rows = torch.empty(3, 2**30 + 4096, dtype=torch.bfloat16, device="cuda")[:, :4096]
     want = warpnorm.layer_norm(rows.normal_().contiguous(), (4096,))
     assert torch.equal(warpnorm.layer_norm(rows, (4096,)), want)
