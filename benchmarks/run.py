@@ -188,6 +188,8 @@ def main() -> None:
             status("")
             run.results.extend(results)
             print(*(report.line(run, result) for result in results), sep="\n", flush=True)
+            if options.json:  # A run that is killed keeps what it has measured.
+                run.save(options.json)
     except WrongResult as wrong:
         sys.exit(f"warpnorm gave a wrong result for {wrong}")
     except RuntimeError as failure:
@@ -196,10 +198,10 @@ def main() -> None:
         ):
             raise
         sys.exit(f"out of memory in {case.op.name} at shape {'x'.join(map(str, case.shape))}")
-    finally:  # an interrupted run keeps what it has measured
+    finally:
         status("")
-        if options.json and run.results:
-            run.save(options.json)
+    if options.json and options.load:
+        run.save(options.json)
     print(report.summary(run))
     if options.plot:
         from harness.plot import plot

@@ -1,25 +1,202 @@
 """Builds warpnorm in place and checks it on a GPU, in at most 9 minutes and with no network.
 
-Each stage leaves a log in the output folder, beside summary.json and the benchmark's results. A
-stage that fails or runs out of time does not stop the rest.
+The stages that tell the most come first. It leaves summary.json, and an archive of the logs and the
+benchmark's results. The exit status is 0 only if every stage passed.
 """
 
 import argparse
-import contextlib
 import json
+import math
 import os
-import shlex
+import re
+import shutil
 import signal
-import subprocess
 import sys
-import time
-from collections.abc import Callable
+import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-GRACE_SECONDS = 3  # For an interrupted command to save its results.
+from checking import stages, tally
+from checking.stages import ROOT, Context, Phase, Unavailable
+
+# ---- The build ----
+
+
+def build(context: Context) -> None:
+    """egg_info holds the entry point by which torch.compile finds the backend."""
+    context.run(
+        *(sys.executable, "setup.py", "egg_info", "build_ext", "--inplace"),
+        WARPNORM_CUDA="1",
+        WARPNORM_INSTRUCTION_SETS="baseline",
+        TORCH_CUDA_ARCH_LIST="9.0" if context.rehearse else "",  # Empty is for the visible GPUs.
+    )
+    if not context.faults:
+        context.run(sys.executable, "-m", "warpnorm")
+
+
+# ---- Tests ----
+
+VARIANTS = "tests/cuda/test_variants.py"
+PARITY = [VARIANTS, "tests/test_parity.py"]
+MAY_USE_A_GPU = re.compile(r"def \w+\([^)]*\b(backend|native_backend|device)\b|mark\.gpu")
+MAX_WORKERS = 12  # Each holds a CUDA context, and they take turns on the device.
+LISTED_FAILURES = 50
+
+
+def run_tests(context: Context, *arguments: str, under: str = "", **variables: str) -> None:
+    notes = context.folder / f"{context.name}.jsonl"
+    marks = ["-m", "host_runner", "--one-per-file"] if context.rehearse else ["-m", "gpu"]
+    try:
+        context.run(
+            *under.split(),
+            *(sys.executable, "-m", "pytest", "-p", "checking.tally", f"--tally={notes}"),
+            *("-q", "--tb=short", "--continue-on-collection-errors", *marks, *arguments),
+            OMP_NUM_THREADS="1",
+            TORCHINDUCTOR_COMPILE_THREADS="1",
+            **variables,
+        )
+    finally:
+        found = tally.read(notes)
+        failures = [f"{test}: {cause}" for test, cause in found.failures.items()]
+        context.faults[:0] = failures[:LISTED_FAILURES]
+        context.findings |= {
+            "counts": found.counts,
+            "skipped": found.skips,
+            "unfinished": found.unfinished,
+        }
+    if not found.counts["ran"]:
+        context.faults.append("no test ran")
+
+
+def run_in_parallel(context: Context, files: list[str]) -> None:
+    """Tests are handed out a few at a time, so that they run in about the order of the files."""
+    workers = min(MAX_WORKERS, len(os.sched_getaffinity(0)))
+    run_tests(context, f"-n{workers}", "--maxschedchunk=4", *files)
+
+
+def parity(context: Context) -> None:
+    run_in_parallel(context, PARITY)
+
+
+def other_tests(context: Context) -> None:
+    """Files with no test for a GPU are not even collected, since each worker would import them."""
+    paths = sorted(ROOT.glob("tests/**/test_*.py"))
+    files = (str(x.relative_to(ROOT)) for x in paths if MAY_USE_A_GPU.search(x.read_text()))
+    run_in_parallel(context, [file for file in files if file not in PARITY])
+
+
+# ---- The sanitizer ----
+
+OUR_KERNELS = "--kernel-name kns=warpnorm"
+SANITIZER_TOOLS = {
+    # torch makes calls that may fail, to see what the driver has. Our launches check themselves.
+    "memcheck": f"{OUR_KERNELS} --padding 256 --report-api-errors no",
+    "racecheck": OUR_KERNELS,
+    "synccheck": OUR_KERNELS,
+    "initcheck": "",  # It must see torch's kernels write the inputs.
+}
+SANITIZER_FINDING = re.compile(r"^=+ (\S.*\n=+ +at .*|.*Race reported.*)", re.MULTILINE)
+
+
+def sanitize(tool: str, context: Context) -> None:
+    """Runs every kernel variant once."""
+    command = f"compute-sanitizer --tool {tool} --error-exitcode 1 --launch-timeout 0"
+    if not (context.rehearse or shutil.which("compute-sanitizer")):
+        raise Unavailable("compute-sanitizer is not on PATH")
+    try:
+        run_tests(
+            context,
+            f"{VARIANTS}::test_every_variant_matches_numpy",
+            under="" if context.rehearse else f"{command} {SANITIZER_TOOLS[tool]}",
+            PYTORCH_NO_CUDA_MEMORY_CACHING="1",  # Or an overrun would land in torch's own pool.
+        )
+    finally:  # A run that is cut short has no exit status to tell of these.
+        log = context.log.read_text(errors="replace")
+        findings = (re.sub(r"\n=+ +", " ", each) for each in SANITIZER_FINDING.findall(log))
+        context.faults[:0] = list(dict.fromkeys(findings))[:LISTED_FAILURES]
+        if "Device not supported" in log:
+            raise Unavailable("compute-sanitizer does not support this device")
+
+
+# ---- The benchmark ----
+
+# All in bf16, and against eager unless they name other peers.
+BENCHMARKS = {
+    "every_op": "--quick --op *",
+    "images": "--op group_norm_silu batch_norm batch_norm_eval batch_norm_residual "
+    "channels_first_layer_norm --shape 256x512x7x7 1x256x64x64 32x256x128x128",
+    "rows": "--op layer_norm rms_norm --shape 1x4096 524288x128 32768x16384 4096x65536",
+    "peers": "--op layer_norm rms_norm swiglu --shape 32768x4096",
+}
+REHEARSAL_CASES = "--shape 8x64 2x32x4x4 --seconds 0 --patience 0 --peers eager"
+
+
+def results_in(path: Path) -> list[dict[str, Any]]:
+    return json.loads(path.read_text())["results"] if path.exists() else []
+
+
+def run_benchmark(context: Context, name: str, options: str, **variables: str) -> None:
+    device = "cpu" if context.rehearse else "cuda"
+    common = f"--device {device} --dtype bf16 --seconds 0.05 --patience 0.1"
+    context.run(
+        *(sys.executable, "benchmarks/run.py", "--json", f"{context.folder / name}.json"),
+        *f"{common} {options} {REHEARSAL_CASES if context.rehearse else ''}".split(),
+        **variables,
+    )
+
+
+def times_of(context: Context, name: str) -> dict[str, dict[str, float]]:
+    """Each contender's seconds in each case that a run has measured."""
+    return {
+        f"{case['op']} {'x'.join(map(str, case['shape']))} {case['layout']} {case['mode']}": {
+            contender: time["seconds"] for contender, time in case["times"].items()
+        }
+        for case in results_in(context.folder / f"{name}.json")
+    }
+
+
+def benchmark(context: Context) -> None:
+    """A wrong result is a fault. A slow one is a figure."""
+    try:
+        for name, options in BENCHMARKS.items():
+            run_benchmark(context, name, options if name == "peers" else f"{options} --peers eager")
+    finally:
+        cases = {case: x for name in BENCHMARKS for case, x in times_of(context, name).items()}
+        slower = [case for case, x in cases.items() if x["warpnorm"] > x.get("eager", math.inf)]
+        context.findings |= {
+            "counts": {"cases": len(cases), "slower than eager": len(slower)},
+            "slower than eager": slower,
+            "figures": {case: figures(times) for case, times in cases.items()},
+        }
+
+
+def figures(times: dict[str, float]) -> str:
+    ours, peers = times["warpnorm"], (name for name in times if name not in ("warpnorm", "limit"))
+    speedups = (f"{times[peer] / ours:.2f}x {peer}" for peer in peers)
+    return ", ".join([f"{ours * 1e6:.1f} us", f"{times['limit'] / ours:.0%} of a copy", *speedups])
+
+
+def model(context: Context) -> None:
+    """A whole language model. It is too deep to compile in the time, so `patch` fuses it."""
+    subject = "llama --device cpu --dtype float32" if context.rehearse else "smollm2 --device cuda"
+    path = context.folder / "model.json"
+    try:
+        context.run(
+            *(sys.executable, "benchmarks/models.py", *subject.split(), "--json", str(path)),
+            *("--against", "patch", "patch+recompute", "--seconds", "1", "--patience", "1"),
+        )
+    finally:
+        context.findings["figures"] = {
+            f"{each['model']} {each['phase']} {each['treatment']}": (
+                f"{each['seconds'] * 1e3:.1f} ms, {each['speedup']:.2f}x eager"
+            )
+            for each in results_in(path)
+        }
+
+
+# ---- Other launch plans ----
 
 
 @dataclass(frozen=True)
@@ -58,184 +235,66 @@ SWEEPS = [
         "contiguous_steps=4,channels_last_steps=4 contiguous_steps=64,channels_last_steps=32",
     ),
 ]
-REHEARSAL_SHAPES = "8x64 1x32x4x4"
 
 
-@dataclass(frozen=True)
-class Context:
-    """What one stage has to work with."""
-
-    folder: Path
-    log: TextIO
-    deadline: float
-    rehearse: bool
-
-    def run(self, *command: str | Path, **variables: str) -> bool:
-        """Whether the command succeeded. Raises TimeoutExpired at the deadline."""
-        arguments = [str(part) for part in command]
-        settings = [f"{name}={value}" for name, value in variables.items()]
-        print("$", *settings, shlex.join(arguments), file=self.log, flush=True)
-        process = subprocess.Popen(
-            arguments,
-            cwd=ROOT,
-            env=os.environ
-            | {"PYTHONPATH": str(ROOT / "python"), "PYTHONUNBUFFERED": "1"}
-            | variables,
-            stdout=self.log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        try:
-            return process.wait(self.deadline - GRACE_SECONDS - time.monotonic()) == 0
-        except (subprocess.TimeoutExpired, KeyboardInterrupt):
-            stop(process)
-            raise
-
-    def pytest(self, *selection: str) -> list[str]:
-        marker = "host_runner" if self.rehearse else "gpu"
-        return [sys.executable, "-m", "pytest", "-q", "-m", marker, *selection]
-
-    def benchmark(self, name: str, options: str, **variables: str) -> bool:
-        device = "cpu" if self.rehearse else "cuda"
-        results = self.folder / f"{name}.json"
-        results.unlink(missing_ok=True)
-        command = [sys.executable, "benchmarks/run.py", "--device", device, "--json", str(results)]
-        return self.run(*command, *options.split(), **variables)
+def sweep(context: Context) -> None:
+    """Times other launch plans. A figure is a time over the default's, so below 1 is better."""
+    ratios = context.findings["figures"] = {}
+    for each in SWEEPS:
+        options = f"{each.cases} --shape {each.shapes} --peers"
+        default = f"sweep-{each.name}"
+        run_benchmark(context, default, options, WARPNORM_CUDA_TUNING="")
+        before = times_of(context, default)
+        for setting in each.settings.split()[: 1 if context.rehearse else None]:
+            name = f"{default}-{setting}"
+            run_benchmark(context, name, options, WARPNORM_CUDA_TUNING=setting)
+            for case, times in times_of(context, name).items():
+                ratios[f"{setting} {case}"] = round(times["warpnorm"] / before[case]["warpnorm"], 3)
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
-    """Interrupts the process and its children, and kills those that linger."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGINT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_SECONDS)
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
-def build(context: Context) -> bool:
-    variables = {"WARPNORM_CUDA": "1"} | (
-        {"TORCH_CUDA_ARCH_LIST": "9.0"} if context.rehearse else {}
-    )
-    built = context.run(sys.executable, "setup.py", "build_ext", "--inplace", **variables)
-    return built and context.run(sys.executable, "-m", "warpnorm")
-
-
-def tests(context: Context) -> bool:
-    """A missing package, such as transformers, fails the stage but lets the other tests run."""
-    report = f"--junitxml={context.folder / 'tests.xml'}"
-    return context.run(*context.pytest(report, "--continue-on-collection-errors"))
-
-
-def sanitize(context: Context, tool: str) -> bool:
-    """Runs every kernel variant once."""
-    sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1"
-    if tool != "initcheck":  # That one must see torch's kernels write the inputs.
-        sanitizer += " --kernel-name kns=warpnorm"
-    return context.run(
-        *([] if context.rehearse else sanitizer.split()),
-        *context.pytest("tests/cuda/test_variants.py", "-k", "every_variant_matches"),
-        PYTORCH_NO_CUDA_MEMORY_CACHING="1",  # Or an overrun would land in torch's own pool.
-    )
-
-
-def benchmark(context: Context) -> bool:
-    """One large case of each family against every peer, then more shapes against eager alone."""
-    headline, grid = "32768x4096 16x320x128x128", "1x4096 524288x128 32768x16384 4096x65536"
-    if context.rehearse:
-        headline = grid = REHEARSAL_SHAPES
-    others = "layer_norm add_layer_norm rms_norm add_rms_norm gelu weight_norm"
-    runs = {
-        "headline": f"--op layer_norm rms_norm swiglu group_norm_silu --shape {headline}",
-        "shapes": f"--op {others} --peers eager --shape {grid}",
-    }
-    common = "--dtype bf16 --seconds 0.05"
-    outcomes = [context.benchmark(name, f"{options} {common}") for name, options in runs.items()]
-    return all(outcomes)
-
-
-def sweep(context: Context) -> bool:
-    """Times other launch plans, and tabulates them against the default in sweep.txt."""
-    passed = True
-    with (context.folder / "sweep.txt").open("w") as table:
-        print("Time with each setting over time with the defaults: below 1 is better.", file=table)
-        for each in SWEEPS:
-            shapes = REHEARSAL_SHAPES if context.rehearse else each.shapes
-            options = f"{each.cases} --shape {shapes} --dtype bf16 --seconds 0.03 --peers"
-            default: dict[str, float] = {}
-            for setting in ["", *each.settings.split()]:
-                name = f"sweep-{each.name}-{setting or 'default'}".replace("=", "").replace(
-                    ",", "-"
-                )
-                if not context.benchmark(name, options, WARPNORM_CUDA_TUNING=setting):
-                    passed = False
-                elif not setting:
-                    default = times(context.folder / f"{name}.json")
-                elif default:
-                    for case, seconds in times(context.folder / f"{name}.json").items():
-                        print(f"{setting:<40}{case:<64}{seconds / default[case]:.3f}", file=table)
-    return passed
-
-
-def times(results: Path) -> dict[str, float]:
-    return {
-        f"{case['op']} {'x'.join(map(str, case['shape']))} {case['layout']} {case['mode']}": (
-            case["times"]["warpnorm"]["seconds"]
-        )
-        for case in json.loads(results.read_text())["results"]
-    }
-
-
-# Each stage's share of the time. What a stage leaves unused passes to those after it.
-STAGES: dict[str, tuple[Callable[[Context], bool], int]] = {
-    "build": (build, 130),
-    "tests": (tests, 90),
-    "memcheck": (lambda context: sanitize(context, "memcheck"), 35),
-    "racecheck": (lambda context: sanitize(context, "racecheck"), 45),
-    "synccheck": (lambda context: sanitize(context, "synccheck"), 25),
-    "initcheck": (lambda context: sanitize(context, "initcheck"), 35),
-    "benchmark": (benchmark, 90),
-    "sweep": (sweep, 90),
-}
-
-
-def run_stage(stage: Callable[[Context], bool], context: Context) -> str:
-    try:
-        return "passed" if stage(context) else "failed"
-    except subprocess.TimeoutExpired:
-        return "timed out"
-    except OSError as error:  # Such as a tool that is not installed.
-        print(error, file=context.log)
-        return "failed"
+# The shares are about the seconds that each should get of nine minutes, after a build of 100.
+PHASES = [
+    Phase({"build": build}, share=None),
+    Phase({"parity": parity}, share=70),
+    Phase({"tests": other_tests}, share=130),
+    Phase({tool: partial(sanitize, tool) for tool in SANITIZER_TOOLS}, share=70),
+    Phase({"benchmark": benchmark}, share=130),
+    Phase({"model": model}, share=40),
+    Phase({"sweep": sweep}, share=130),
+]
 
 
 def main(arguments: list[str] | None = None) -> int:
+    names = [name for phase in PHASES for name in phase.stages]
+    usual = [name for name in names if name != "sweep"]
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--stage", nargs="+", choices=STAGES, default=list(STAGES), help="default: all")
+    add("--stage", nargs="+", choices=names, help="default: all but sweep; to rehearse, all")
     add("--out", type=Path, default=ROOT / "gpu-check", help="default: %(default)s")
     add("--minutes", type=float, default=9, help="for all the chosen stages; default: %(default)s")
     add("--rehearse", action="store_true", help="use the host runner and the CPU in place of a GPU")
     options = parser.parse_args(arguments)
+    if not 0 < options.minutes < math.inf:
+        parser.error(f"--minutes must be finite and above 0, but is {options.minutes}")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot write to --out: {error}")
 
-    folder = options.out.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    chosen = {name: stage for name, stage in STAGES.items() if name in options.stage}
-    seconds_per_share = 60 * options.minutes / sum(share for _, share in chosen.values())
-    deadline = time.monotonic()
-    summary = {}
-    for name, (stage, share) in chosen.items():
-        deadline += share * seconds_per_share
-        start = time.monotonic()
-        with (folder / f"{name}.log").open("w") as log:
-            outcome = run_stage(stage, Context(folder, log, deadline, options.rehearse))
-        seconds = round(time.monotonic() - start)
-        print(f"{name:<10}{outcome:<10}{seconds:>4} s  {log.name}", flush=True)
-        summary[name] = {"outcome": outcome, "seconds": seconds}
-        record = {"rehearsal": options.rehearse, "stages": summary}
-        (folder / "summary.json").write_text(json.dumps(record, indent=1) + "\n")
-    return any(stage["outcome"] != "passed" for stage in summary.values())
+    chosen = options.stage or (names if options.rehearse else usual)
+    phases = [
+        Phase(stages_of_phase, phase.share)
+        for phase in PHASES
+        if (stages_of_phase := {name: x for name, x in phase.stages.items() if name in chosen})
+    ]
+    with tempfile.TemporaryDirectory() as logs:
+        verdict = stages.run(
+            phases, 60 * options.minutes, Path(logs), options.out, options.rehearse
+        )
+    print(f"Verdict: {verdict}. See {stages.SUMMARY} and {stages.ARCHIVE} in {options.out}")
+    return int(verdict != "passed")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

@@ -15,6 +15,7 @@ from .workload import Workload, as_tuple
 
 SAMPLE_ELEMENTS = 1 << 18  # small enough to stay in cache as float64
 MIN_SAMPLE_SLICES = 8
+GPU_SAMPLES_AT_ONCE = 64  # or a sum over all slices would wait on thousands of launches
 
 
 class Reference:
@@ -39,7 +40,8 @@ class Reference:
         if shared and count < self.slices:
             for i in shared:
                 self.expected[i] = torch.zeros_like(self.expected[i])
-            for chunk in torch.arange(self.slices).split(count):
+            at_once = count * (GPU_SAMPLES_AT_ONCE if self.device.type == "cuda" else 1)
+            for chunk in torch.arange(self.slices).split(at_once):
                 results = self.evaluate(chunk)
                 for i in shared:
                     self.expected[i] += results[i]

@@ -88,8 +88,24 @@ def _four_layers(name: str, dtype: torch.dtype, tokens: int = 128, **sizes: Any)
     return Subject(cls(config).to(dtype), (torch.randint(1000, (1, tokens)),))
 
 
-# With random weights. The transformers have four layers: of base size, of DiT-S and Mamba-2 130M,
-# or narrow ones in the proportions of Llama 3 8B and Gemma 3 270M.
+def _smollm2() -> Subject:
+    """The whole of SmolLM2-135M, on a batch that keeps a GPU busy."""
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return Subject(model, (torch.randint(config.vocab_size, (8, 1024)),), True)
+
+
+# With random weights. The transformers but the last have four layers: of base size, of DiT-S and
+# Mamba-2 130M, or narrow ones in the proportions of Llama 3 8B and Gemma 3 270M.
 BUILT: dict[str, Callable[[], Subject]] = {
     "efficientnet_b0": lambda: _convolutional("efficientnet_b0", 8),
     "resnet50": lambda: _convolutional("resnet50", 4),
@@ -119,4 +135,5 @@ BUILT: dict[str, Callable[[], Subject]] = {
     "mamba2": lambda: _four_layers(
         "Mamba2Model", torch.float32, hidden_size=768, num_heads=24, n_groups=1, chunk_size=32
     ),
+    "smollm2": _smollm2,
 }
