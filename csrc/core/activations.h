@@ -2,7 +2,8 @@
 //
 // A formula is generic over a math policy M, which works on M::Value: a scalar or a SIMD vector
 // of M::Scalar. Besides operators, comparisons and ?: on values, a policy provides
-//   splat(scalar), abs(x), fma(a, b, c), reciprocal(x),
+//   splat(scalar), abs(x), fma(a, b, c),
+//   reciprocal(x), which may be an ulp off, even at 1,
 //   at_least(x, bound) and at_most(x, bound), which pass a NaN in x through,
 //   exp2(x), which passes NaN through and saturates to 0 and infinity,
 //   erfc(x), for double only.
@@ -121,18 +122,18 @@ struct SigmoidWeighted {
   template <typename M>
   static WARPNORM_INLINE ValueOf<M> forward(ValueOf<M> x) {
     x = M::at_least(x, M::splat(-kSaturated));
-    return x * sigmoid<M>(x);
+    return x * M::reciprocal(divisor<M>(x));
   }
   template <typename M>
   static WARPNORM_INLINE ValueOf<M> backward(ValueOf<M> x, ValueOf<M> grad) {
     x = M::at_least(x, M::splat(-kSaturated));
-    const auto s = sigmoid<M>(x);
-    x = M::at_most(x, M::splat(kSaturated));
-    return M::fma(odd_cubic<M>(x, Self::linear, 3 * Self::cubic), M::fma(-s, s, s), s) * grad;
+    const auto d = divisor<M>(x), s = M::reciprocal(d);
+    const auto slope = M::fma(odd_cubic<M>(x, Self::linear, 3 * Self::cubic), M::fma(-s, s, s), s);
+    return d == M::splat(1) ? grad : slope * grad;  // A large x would magnify any error in s.
   }
 
  private:
-  // Past this the sigmoid is exactly 0 or 1 even in double. Clamping keeps infinity from zero.
+  // Below minus this the sigmoid is 0 even in double. Clamping keeps infinity from zero.
   static constexpr double kSaturated = 1000;
 
   template <typename M>
@@ -143,10 +144,11 @@ struct SigmoidWeighted {
       return x * M::fma(x * x, M::splat(cubic), M::splat(linear));
     }
   }
+  // The sigmoid's reciprocal.
   template <typename M>
-  static WARPNORM_INLINE ValueOf<M> sigmoid(ValueOf<M> x) {
+  static WARPNORM_INLINE ValueOf<M> divisor(ValueOf<M> x) {
     const auto power = odd_cubic<M>(x, -kLog2E * Self::linear, -kLog2E * Self::cubic);
-    return M::reciprocal(M::exp2(power) + M::splat(1));
+    return M::exp2(power) + M::splat(1);
   }
 };
 
@@ -175,7 +177,8 @@ struct Sigmoid {
 
   template <typename M>
   static WARPNORM_INLINE ValueOf<M> forward(ValueOf<M> x) {
-    return M::reciprocal(M::exp2(x * M::splat(-kLog2E)) + M::splat(1));
+    const auto d = M::exp2(x * M::splat(-kLog2E)) + M::splat(1);
+    return d == M::splat(1) ? d : M::reciprocal(d);
   }
   template <typename M>
   static WARPNORM_INLINE ValueOf<M> backward(ValueOf<M> x, ValueOf<M> grad) {
