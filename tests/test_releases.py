@@ -24,10 +24,17 @@ def fused_ops(function):
     return {name for name in probes.ops_run(function) if name.startswith("warpnorm::_")}
 
 
+# Each was removed on purpose, and the changelog gives the upgrade step.
+REMOVED = {"warpnorm.fold_norm"}
+
+
 @stored("interface-*.json")
 def test_every_call_of_a_released_function_or_class_still_binds(path):
     now = released.interface()["functions"]
     for name, before in json.loads(path.read_text())["functions"].items():
+        if name in REMOVED:
+            assert name not in now
+            continue
         positional = [p for p in before if p[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[name][: len(positional)] == positional, name
         assert all(p in now[name] for p in before), name

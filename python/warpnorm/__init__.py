@@ -1,7 +1,7 @@
 """Fast, accurate normalisation layers and activations for PyTorch, on CUDA and CPU."""
 
 from warpnorm import _dtensor_loader, nn
-from warpnorm._folding import fold_norm
+from warpnorm._folding import fold_norms
 from warpnorm._patching import patch, unpatch
 from warpnorm._paths import cmake_prefix_path, get_include, get_library_dir
 from warpnorm._recomputing import recompute
@@ -42,7 +42,7 @@ __all__ = [
     "channels_first_layer_norm",
     "channels_first_rms_norm",
     "cmake_prefix_path",
-    "fold_norm",
+    "fold_norms",
     "gated_activation",
     "gated_rms_norm",
     "geglu",

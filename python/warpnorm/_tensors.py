@@ -1,9 +1,11 @@
-"""Which tensors the kernels read as they are."""
+"""Which tensors the kernels read as they are, and where their memory is."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from warpnorm._torch_internals import FakeTensor
 
@@ -23,3 +25,18 @@ def is_ordinary(value: Any) -> bool:
 def is_in_memory(tensor: Tensor) -> bool:
     """Whether it is ordinary, and its memory holds its very values."""
     return is_ordinary(tensor) and type(tensor) is not FakeTensor and not tensor.is_neg()
+
+
+def memory_of(tensor: Tensor) -> StorageWeakRef | None:
+    """Equal for dense tensors that share their memory. It does not keep that alive."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return StorageWeakRef(tensor.untyped_storage()) if is_dense else None
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those in a module's arguments or result, however they are nested."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

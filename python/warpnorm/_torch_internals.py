@@ -19,6 +19,9 @@ from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.nn.modules import batchnorm, instancenorm
 from torch.nn.modules import module as module_globals
+
+# Nothing public sees every op that runs.
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 # ---- Ops ----
@@ -50,6 +53,11 @@ def override_when(condition: Callable[[], bool], op: Any, function: Callable[...
         rest = parameters_of(op)[len(args) :]
         return function(*args, *(kwargs.get(each.name, each.default_value) for each in rest))
 
+
+# Within it a dispatch mode gets `linear` whole, as otherwise only in inference mode.
+whole_composites = torch._C._AutoDispatchBelowAutograd
+
+to_copy = torch.ops.aten._to_copy.default  # Every cast, as a dispatch mode sees it.
 
 # Models call these, so `patch` must know them: torch's weight_norm the first, and timm the second.
 weight_norm, assert_that = torch._weight_norm, torch._assert
@@ -157,6 +165,12 @@ def attribute_source(module: nn.Module, name: str) -> str:
         if name in getattr(module, table) and name not in vars(module):
             return f".{table}[{name!r}]"
     return f".{name}"
+
+
+def tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    """Where it keeps its attributes, under all their names and with no hook on a change."""
+    tables: list[Any] = [vars(module), module._parameters, module._buffers, module._modules]
+    return [table for table in tables if isinstance(table, dict)]  # A scripted module's are not.
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -80,6 +80,7 @@ class PixelNorm(nn.Module):
     [
         (nn.InstanceNorm2d(8), 3, 0),
         (warpnorm.nn.InstanceNorm1d(8, affine=True), 2, 0),
+        (warpnorm.nn.ChannelsFirstLayerNorm(8), 4, 1),
         (nn.InstanceNorm2d(8), 4, 1),
         (nn.LayerNorm(8), 4, 3),
         (ChannelsFirstNorm(8), 4, 1),
@@ -95,6 +96,35 @@ def test_the_outlier_feature_is_found_when_all_dimensions_have_one_size(norm, ra
     with warpnorm.watch(randomised(norm)) as report:
         norm(x)
     assert list(report.norms[""].outliers[0]) == [5]
+
+
+class Cast(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, x):
+        return x.to(self.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_8_bit_floats_are_checked_too(dtype):
+    model = nn.Sequential(nn.LayerNorm(4), Cast(dtype), Cast(torch.float32))
+    x = torch.randn(3, 4)
+    with warpnorm.watch(model) as report:
+        model(x).sum().backward()
+        assert report.first_nonfinite is None
+        model[0].register_forward_hook(lambda module, args, output: output * 1e6)
+        overflows = not model(x).isfinite().all()
+    assert (report.first_nonfinite and report.first_nonfinite.layer) == ("1" if overflows else None)
+    assert overflows or dtype == torch.float8_e4m3fn  # Some versions of torch saturate this one.
+
+
+def test_a_gate_is_not_taken_for_a_residual():
+    norm = warpnorm.nn.GatedRMSNorm(4)
+    with warpnorm.watch(norm) as report:
+        norm(torch.full((3, 4), 2.0), torch.ones(3, 4))
+    assert report.norms[""].input_rms == [2.0]
 
 
 def test_a_fused_add_reports_the_sum():

@@ -8,10 +8,10 @@ Autograd's versions miss all that goes through `.data`, as in a binarised layer:
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import TensorWeakRef
 
-from warpnorm._recomputing.saved import Version, memory_of
+from warpnorm._recomputing.saved import Version
+from warpnorm._tensors import memory_of
 
 # Each check reads the whole output, which is too dear for one of many small slices.
 _MOST_SLICES = 16
@@ -23,7 +23,7 @@ class Output:
     def __init__(self, tensor: Tensor) -> None:
         self.version = Version(tensor)
         self._tensor = TensorWeakRef(tensor)
-        self._memory: StorageWeakRef = memory_of(tensor)
+        self._memory = memory_of(tensor)
         self._dtype, self._numel, self._strides = tensor.dtype, tensor.numel(), tensor.stride()
         self._checksum = _checksum(tensor) if tensor.is_cpu else None
 

@@ -6,17 +6,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from warpnorm._tensors import is_in_memory
+from warpnorm._tensors import is_in_memory, memory_of
 from warpnorm._torch_internals import after_this_backward, is_in_backward, version_of
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-
-
-def memory_of(tensor: Tensor) -> StorageWeakRef:
-    """Equal for tensors that share their memory. It does not keep that alive."""
-    return StorageWeakRef(tensor.untyped_storage())
 
 
 class Source:

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from warpnorm._torch_internals import AnyBatchNorm, AnyInstanceNorm, unbatched_rank
+from warpnorm._norms import CHANNEL_NORMS
+from warpnorm._torch_internals import AnyInstanceNorm, unbatched_rank
+from warpnorm.nn import ChannelsFirstLayerNorm, ChannelsFirstRMSNorm
 
-CHANNEL_NORMS = (nn.GroupNorm, AnyBatchNorm, AnyInstanceNorm)
+_FEATURES_FIRST = (*CHANNEL_NORMS, ChannelsFirstLayerNorm, ChannelsFirstRMSNorm)
 
 
 def feature_dim(norm: nn.Module, input: Tensor, output: Tensor | None) -> int:
@@ -30,7 +32,7 @@ def _usual_dim(norm: nn.Module, input: Tensor) -> int:
     if isinstance(norm, AnyInstanceNorm) and input.dim() == unbatched_rank(norm):
         return 0
     last = input.dim() - 1
-    return min(1, last) if isinstance(norm, CHANNEL_NORMS) else last
+    return min(1, last) if isinstance(norm, _FEATURES_FIRST) else last
 
 
 def _misfit(input: Tensor, output: Tensor, dim: int) -> float:

@@ -1,6 +1,6 @@
 """The hooks behind `watch`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from warpnorm._patching.survey import is_warpnorm_module, obstacle, typical_plan
+from warpnorm._norms import is_norm
+from warpnorm._tensors import tensors_in
 from warpnorm._torch_internals import is_in_backward
-from warpnorm._watching.features import CHANNEL_NORMS, feature_dim
+from warpnorm._watching.features import feature_dim
 from warpnorm._watching.report import NonFinite, NormHistory, WatchReport
+from warpnorm.nn import LayerNorm, RMSNorm
 
 # Gaussian features stay well below this multiple of the median, even in a single row.
 _OUTLIER_RATIO = 8.0
@@ -37,7 +39,7 @@ class Watcher:
         for name, module in self._model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            enter = partial(self._enter, name, _is_norm(module, self._model))
+            enter = partial(self._enter, name, is_norm(module, self._model))
             self._handles += [
                 module.register_forward_pre_hook(enter, with_kwargs=True),
                 module.register_forward_hook(partial(self._leave, name), always_call=True),
@@ -48,7 +50,7 @@ class Watcher:
             handle.remove()
         self._handles.clear()
 
-    def _enter(self, name: str, is_norm: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, name: str, norms: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
         recomputing = is_in_backward()  # As checkpointing does.
         if module is self._model and not recomputing:
             self._step += 1
@@ -56,10 +58,14 @@ class Watcher:
         inputs = list(_tensors((args, kwargs)))
         self._claim_nodes(inputs, self._running[-1].name if self._running else None)
         norm_input = None
-        if is_norm and inputs and inputs[0].numel():
+        if norms and inputs and inputs[0].numel():
             history = self.report.norms.setdefault(name, NormHistory())
             if not recomputing:
-                terms = inputs if is_warpnorm_module(module) and len(inputs) == 2 else inputs[:1]
+                terms = (
+                    inputs
+                    if isinstance(module, (LayerNorm, RMSNorm)) and len(inputs) == 2
+                    else inputs[:1]
+                )
                 norm_input = torch.stack([term.detach().double() for term in terms]).sum(0)
             if inputs[0].requires_grad and torch.is_grad_enabled():
                 self._record_gradient(history, inputs[0])
@@ -111,28 +117,19 @@ class Watcher:
         self.report.first_nonfinite = NonFinite(layer, direction, max(self._step, 0))
 
 
-def _is_norm(module: nn.Module, model: nn.Module) -> bool:
-    if isinstance(module, (nn.LayerNorm, nn.RMSNorm, *CHANNEL_NORMS)):
-        return True
-    if list(module.children()):
-        return False
-    # A norm that cannot be fused is still worth watching, so its name is enough.
-    if "norm" in type(module).__name__.lower():
-        return True
-    return obstacle(module) is None and "norm" in str(typical_plan(module, model).fused)
-
-
 def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.is_floating_point() and value.layout == torch.strided and not value.is_nested:
-            yield value
-    elif isinstance(value, (tuple, list, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+    """Those whose values can be read, and may be NaN."""
+    for tensor in tensors_in(value):
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        is_packed = tensor.dtype == torch.float4_e2m1fn_x2  # It has no NaN, and no inf.
+        if tensor.is_floating_point() and is_dense and not (is_packed or tensor.is_meta):
+            yield tensor
 
 
 def _finite(value: Any) -> bool:
-    return all(tensor.detach().isfinite().all() for tensor in _tensors(value))
+    # torch has next to no kernels for 8-bit floats. bfloat16 holds all their values.
+    wide = (x.detach().bfloat16() if x.itemsize == 1 else x.detach() for x in _tensors(value))
+    return all(tensor.isfinite().all() for tensor in wide)
 
 
 def _record_input(history: NormHistory, input: Tensor) -> None:
