@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from warpnorm._torch_internals import never_compiled, private_ops
+from warpnorm._torch_internals import key_compile_caches, never_compiled, private_ops
 
 _library = torch.library.Library("warpnorm", "FRAGMENT")
 
 
 @never_compiled
 def _load_and_call(kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    key_compile_caches()  # A decomposed program calls no public op.
     if "torch.distributed.tensor" in sys.modules:
         importlib.import_module("warpnorm._dtensor")
     return kernel.call_boxed(keys, *args, **kwargs)

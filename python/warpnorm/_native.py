@@ -1,7 +1,9 @@
 """Loads the compiled library, after checking that it was built for this torch."""
 
+import hashlib
 import importlib
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +25,13 @@ if BUILD["torch"] != str(torch.__version__):
     )
 
 bindings: Any = importlib.import_module("warpnorm._C")
+
+
+@cache
+def fingerprint() -> str:
+    """Of this build: its libraries, its record and its Python code."""
+    digest = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*")):
+        if path.suffix in (".so", ".json", ".py"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -24,6 +24,8 @@ from torch.nn.modules import module as module_globals
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from warpnorm._native import fingerprint
+
 # ---- Ops ----
 
 
@@ -48,6 +50,7 @@ def override_when(condition: Callable[[], bool], op: Any, function: Callable[...
 
     @op.py_impl(composite)
     def expand(*args: Any, **kwargs: Any) -> Any:
+        key_compile_caches()
         if not condition():
             return op._op_dk(composite, *args, **kwargs)
         rest = parameters_of(op)[len(args) :]
@@ -234,6 +237,20 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def key_compile_caches() -> None:
+    """Each op calls this when it is traced, which is before any backend looks in a cache.
+
+    Their keys hold an op's name, and not what this build expands it to. They also hold Inductor's
+    settings, of which this one takes hashes of foreign code. To set it on import would be slow.
+    """
+    if is_faking():
+        from torch._inductor import config
+
+        hashes = config.unsafe_marked_cacheable_functions
+        if "warpnorm" not in hashes:
+            config.unsafe_marked_cacheable_functions = hashes | {"warpnorm": fingerprint()}
+
+
 def compiling_here() -> bool:
     """`torch.compiler.is_compiling` also holds while another thread compiles."""
     return torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and is_faking())
@@ -286,12 +303,9 @@ def on_fake_tensors_only() -> Iterator[None]:
         yield
 
 
-def compile_with_inductor(module: GraphModule, inputs: list[Any], *, use_cache: bool) -> Any:
-    """A backend cannot hand its graph to another by name, nor turn off AOTAutograd's cache."""
-    from torch._functorch import config
-
-    with config.patch({} if use_cache else {"enable_autograd_cache": False}):
-        return torch._dynamo.lookup_backend("inductor")(module, inputs)
+def compile_with_inductor(module: GraphModule, inputs: list[Any]) -> Any:
+    """A backend cannot hand its graph to another by name."""
+    return torch._dynamo.lookup_backend("inductor")(module, inputs)
 
 
 def checkpoint_context(body: GraphModule) -> Any:

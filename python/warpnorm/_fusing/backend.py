@@ -49,8 +49,7 @@ def compile_graph(
         (_prepare_for_inductor if inductor else _prepare_to_run)(each, recompute)
         each.recompile()
     if inductor:
-        # The cache's key does not cover the marks for recomputing.
-        return compile_with_inductor(module, inputs, use_cache=not recompute)
+        return compile_with_inductor(module, inputs)
     return _recomputing.recompute()(module.forward) if recompute else module.forward
 
 
