@@ -12,6 +12,8 @@ from warpnorm._patching.survey import obstacle, typical_plan
 from warpnorm._tensors import is_in_memory, tensors_in
 from warpnorm.nn import LayerNorm, RMSNorm
 
+_OWN_FORWARDS = (LayerNorm.forward, RMSNorm.forward)
+
 
 @dataclass(eq=False)
 class Norm:
@@ -46,8 +48,8 @@ def examine(name: str, module: nn.Module, model: nn.Module) -> Norm:
     norm, attributes = Norm(name, module), ["weight", "bias"]
     if reason := obstacle(module):
         norm.refuse(reason)
-    elif type(module).forward in (LayerNorm.forward, RMSNorm.forward):
-        norm.offset = getattr(module, "weight_offset")  # noqa: B009
+    elif isinstance(module, (LayerNorm, RMSNorm)) and type(module).forward in _OWN_FORWARDS:
+        norm.offset = module.weight_offset
     elif formula := typical_plan(module, model).row_norm:
         norm.formula, norm.offset = formula, formula.weight_offset
         attributes = [formula.weight or "", formula.bias or ""]

@@ -171,17 +171,18 @@ class Readers(TorchDispatchMode):
         return norm is not None
 
     def _is_product(self, op: Any, args: Any) -> bool:
+        bias: Any
         if op is aten.linear.default:
-            rows, matrix, bias, dim = *(*args, None)[:3], 1
+            rows, matrix, bias = (*args, None)[:3]
         elif op is aten.addmm.default:
-            bias, rows, matrix, dim = *args, 0
+            bias, rows, matrix = args
         elif op in (aten.matmul.default, aten.mm.default):
-            rows, matrix, bias, dim = *args, None, 0
+            (rows, matrix), bias = args, None
         else:
             return False
         if (norm := self._whole_rows(rows)) is None or matrix.dim() != 2:
             return False
-        name = self._whole_parameter(matrix)
+        name, dim = self._whole_parameter(matrix), 1 if op is aten.linear.default else 0
         if name is None:
             name, dim = self._whole_parameter(matrix.T), 1 - dim
         if name is None:
