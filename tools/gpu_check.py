@@ -41,6 +41,7 @@ def build(context: Context) -> None:
 VARIANTS = "tests/cuda/test_variants.py"
 PARITY = [VARIANTS, "tests/test_parity.py"]
 MAY_USE_A_GPU = re.compile(r"def \w+\([^)]*\b(backend|native_backend|device)\b|mark\.gpu")
+SLOWEST = "test_compile.py"  # It starts first, or the other workers would be left waiting for it.
 MAX_WORKERS = 12  # Each holds a CUDA context, and they take turns on the device.
 LISTED_FAILURES = 50
 
@@ -54,7 +55,7 @@ def run_tests(context: Context, *arguments: str, under: str = "", **variables: s
             *(sys.executable, "-m", "pytest", "-p", "checking.tally", f"--tally={notes}"),
             *("-q", "--tb=short", "--continue-on-collection-errors", *marks, *arguments),
             OMP_NUM_THREADS="1",
-            TORCHINDUCTOR_COMPILE_THREADS="1",
+            TORCHINDUCTOR_COMPILE_THREADS="4",
             **variables,
         )
     finally:
@@ -82,7 +83,7 @@ def parity(context: Context) -> None:
 
 def other_tests(context: Context) -> None:
     """Files with no test for a GPU are not even collected, since each worker would import them."""
-    paths = sorted(ROOT.glob("tests/**/test_*.py"))
+    paths = sorted(ROOT.glob("tests/**/test_*.py"), key=lambda path: (path.name != SLOWEST, path))
     files = (str(x.relative_to(ROOT)) for x in paths if MAY_USE_A_GPU.search(x.read_text()))
     run_in_parallel(context, [file for file in files if file not in PARITY])
 
