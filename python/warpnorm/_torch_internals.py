@@ -308,6 +308,11 @@ def compile_with_inductor(module: GraphModule, inputs: list[Any]) -> Any:
     return torch._dynamo.lookup_backend("inductor")(module, inputs)
 
 
+def marked_dims(value: Any) -> set[int]:
+    """Those given to `torch._dynamo.mark_dynamic`, which makes a guard on their size an error."""
+    return getattr(value, "_dynamo_dynamic_indices", set())
+
+
 def checkpoint_context(body: GraphModule) -> Any:
     """The `context_fn` of a checkpointed subgraph, which Dynamo moves out of the call, or None."""
     return body.meta.get("_checkpoint_context_fn")

@@ -365,7 +365,7 @@ class Dropping(nn.Module):
 
 
 def test_dropout_keeps_torchs_mask_unless_asked(log):
-    model, inputs, results = Dropping(), torch.randn(2, 50, WIDTH), []
+    model, inputs, results = Dropping(), torch.randn(2, 50, WIDTH, requires_grad=True), []
     for run in (model, compiled(model)):
         torch.manual_seed(1)
         results.append(run(*inputs)[0])

@@ -1,34 +1,40 @@
 """Finds norms and activations in a graph of torch calls, and puts the fused ops in their place.
 
-spellings, values, dataflow   what a node is, what it holds, and what it may overwrite
-algebra, formulas, sites      one form for all the ways of writing a formula
-patterns, fusion, operands    the table, what an entry proposes, and helpers for entries
-rewrite, layouts              the change, if nothing can tell
-labels                        what was fused and what was not, in words
-backend                       all this for torch.compile
+A graph goes through these in order:
+
+spellings, values, preparing   what a node is, and what it holds
+effects, dataflow              what it reads and writes
+algebra, formulas, sites       one form for all the ways of writing a formula
+patterns, fusion, operands     the table, what an entry proposes, and helpers for entries
+rewrite                        the change, if nothing can tell
+saving, layouts                what the fused op may save, and the strides that its results owe
+labels                         what was fused and what was not, in words
+backend                        all this for torch.compile
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from warpnorm import functional
 from warpnorm._fusing import patterns
 from warpnorm._fusing.algebra import Unsupported
 from warpnorm._fusing.dataflow import Dataflow
-from warpnorm._fusing.formulas import GELU_KINDS
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import unfused_ops
 from warpnorm._fusing.layouts import restore_layout
 from warpnorm._fusing.patterns.gates import kind_of
-from warpnorm._fusing.rewrite import Rewriter, ask_size_earlier, check_rounding
+from warpnorm._fusing.preparing import prepare
+from warpnorm._fusing.rewrite import Rewrite, check_rounding
+from warpnorm._fusing.saving import plan_copies
+from warpnorm._fusing.saving import runnable as runnable
 from warpnorm._fusing.sites import sites
-from warpnorm._fusing.spellings import op_of
-from warpnorm._fusing.values import example, is_float_tensor
-from warpnorm._torch_internals import parameters_of
+from warpnorm._fusing.spellings import is_fused, works_in_place
+from warpnorm._fusing.values import example, is_float_tensor, notes
+
+Pattern = Callable[[Any], Fusion | None]
 
 
 class Outcome(NamedTuple):
@@ -39,48 +45,52 @@ class Outcome(NamedTuple):
 def fuse(
     graph: Graph,
     *,
-    without: Collection[Callable[..., Any]],
+    without: Collection[Pattern],
+    also: Collection[Pattern] = (),
     veto: Callable[[Fusion], None] = lambda fusion: None,
     any_layout: Callable[[Node], bool] = lambda fused: False,
 ) -> Outcome:
-    """Applies the patterns, but for those in `without`. `veto` may raise `Declined`."""
-    for node in graph.nodes:
-        _respell_fused_op(node)
-        ask_size_earlier(node)
-    rewriter = Rewriter(graph)
+    """Applies the usual patterns but for `without`, and `also`. `veto` may raise `Declined`."""
+    prepare(graph)
+    flow = Dataflow(graph)
     reasons: dict[Node, str] = {}
+    skipped = {*without, *patterns.OPTIONAL} - {*also}
 
-    def attempt(pattern: Callable[[Any], Fusion | None], subject: Any, nodes: Any) -> bool:
+    def attempt(pattern: Pattern, subject: Any, nodes: Iterable[Node]) -> bool:
         try:
-            if pattern in without or (fusion := pattern(subject)) is None:
+            if pattern in skipped or (fusion := pattern(subject)) is None:
                 return False
             if not isinstance(subject, Node):
                 check_rounding(subject)
-            rewriter.check(fusion)
+            rewrite = Rewrite(fusion, graph, flow)
             veto(fusion)
-        except Declined as reason:
-            for node in nodes:  # The longest match comes first, and has the reason that matters.
-                reasons.setdefault(node, str(reason))
-            return False
         except Unsupported:
+            return False
+        except Exception as error:  # Nothing has changed yet, so the code can always stay as it is.
+            reason = str(error) if isinstance(error, Declined) else f"is not understood ({error!r})"
+            for node in nodes:  # The longest match comes first, and has the reason that matters.
+                reasons.setdefault(node, reason)
             return False
         for number in fusion.numbers:
             (float if isinstance(number, torch.SymFloat) else int)(number)  # Makes it a guard.
-        rewriter.apply(fusion)
+        rewrite.apply()
         return True
 
     # Iteration goes on to the nodes that a fusion adds, which may start a formula of their own.
     for node in graph.nodes:
-        while is_float_tensor(node) and any(
+        while (is_float_tensor(node) and not notes(node).is_reshaped) and any(
             attempt(pattern, site, site.steps)
-            for site in sites(node, rewriter.flow)
+            for site in sites(node)
             for pattern in patterns.FORMULAS
         ):
             pass
     for pattern in patterns.CALLS:
         for node in list(graph.nodes):
-            attempt(pattern, node, [node])
+            if node in flow:
+                attempt(pattern, node, [node])
 
+    for node in filter(is_fused, graph.nodes):
+        plan_copies(node, flow)
     fused = [node for node in graph.nodes if node.meta.get("fused")]
     for node in fused:
         if not any_layout(node):
@@ -91,26 +101,11 @@ def fuse(
 def activation_kind(graph: Graph, input: Node) -> str | None:
     """The activation that the whole graph is, if it is one and keeps its input's type."""
     steps = {node for node in graph.nodes if node.op not in ("placeholder", "output")}
-    for site in sites(input, Dataflow(graph)):
+    for site in sites(input):
         is_whole = site.steps.keys() == steps and graph.output_node().args[0] is site.root
-        is_whole = is_whole and not any(op.in_place for op in map(op_of, steps) if op)
+        is_whole = is_whole and not any(map(works_in_place, steps))
         if is_whole and example(site.root).dtype == example(input).dtype:
             with suppress(Declined):
                 check_rounding(site)
                 return kind_of(site)
     return None
-
-
-def _respell_fused_op(node: Node) -> None:
-    """Writes a call of a warpnorm op as the patterns write theirs, so that they can build on it."""
-    packet = getattr(node.target, "overloadpacket", node.target)
-    name = getattr(packet, "__name__", "")
-    if name not in functional.__all__ or packet is not getattr(torch.ops.warpnorm, name):
-        return
-    names = (argument.name for argument in parameters_of(packet.default))
-    arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
-    if name in ("silu", "gelu", "relu"):
-        kind = GELU_KINDS[str(arguments.pop("approximate", "none"))] if name == "gelu" else name
-        name, arguments["kind"] = "activation", kind
-    node.target, node.args, node.kwargs = getattr(functional, name), (), arguments
-    node.meta["fused"] = False  # Not by a pattern.

@@ -23,9 +23,9 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Atom:
-    function: str  # "tensor", "mean", "base" (of a power), or a curve such as "tanh".
+    function: str  # "tensor", "size", "mean", "base" (of a power), or a curve such as "tanh".
     argument: "Form | None"
-    detail: Any = None  # Which tensor, or the dimensions of a mean.
+    detail: Any = None  # Which tensor or symbolic size, or the dimensions of a mean.
 
 
 @dataclass
@@ -106,6 +106,11 @@ class Form:
     def __pow__(self, power: Operand) -> "Form":
         if not isinstance(power, (int, float)) or not 0 < abs(power) <= 4:
             raise Unsupported
+        if len(self.terms) == 1 and all(a.function == "size" for m in self.terms for a, _ in m):
+            ((monomial, factor),) = self.terms.items()
+            if factor > 0:
+                raised_sizes = frozenset((atom, own * power) for atom, own in monomial)
+                return Form(self.algebra, {raised_sizes: factor**power})
         if power % 1 == 0 and len(self.terms) == 1:
             ((monomial, factor),) = self.terms.items()
             if monomial and all(atom.function == "base" for atom, _ in monomial):
@@ -118,11 +123,13 @@ class Form:
         return _power_of(base, power) * scale**power
 
     def mean(self, dims: tuple[int, ...]) -> "Form":
-        """Means are linear, and a mean over the same dimensions is a constant to them."""
+        """Means are linear, and a size or a mean over the same dimensions is a constant to them."""
         terms = []
         for monomial, factor in self.terms.items():
             outside = frozenset(
-                p for p in monomial if (p[0].function, p[0].detail) == ("mean", dims)
+                (atom, power)
+                for atom, power in monomial
+                if atom.function == "size" or (atom.function, atom.detail) == ("mean", dims)
             )
             if inside := monomial - outside:
                 (mean,) = self.algebra.atom("mean", Form(self.algebra, {inside: 1.0}), dims).terms
@@ -154,10 +161,10 @@ class Form:
 def _product(left: Monomial, right: Monomial) -> Monomial:
     powers = dict(left)
     for atom, power in right:
-        if powers.get(atom, 0) * power < 0:  # `v / v` is not 1 at 0.
+        if powers.get(atom, 0) * power < 0 and atom.function != "size":  # `v / v` is not 1 at 0.
             raise Unsupported
         powers[atom] = powers.get(atom, 0) + power
-    return frozenset(powers.items())
+    return frozenset((atom, power) for atom, power in powers.items() if power)
 
 
 def _power_of(base: Atom, power: float) -> Form:

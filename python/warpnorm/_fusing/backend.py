@@ -3,22 +3,21 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from warpnorm import _recomputing, functional
-from warpnorm._fusing import fuse
-from warpnorm._fusing.dataflow import Dataflow
+from warpnorm._fusing import fuse, runnable
+from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import describe
-from warpnorm._fusing.operands import addends
 from warpnorm._fusing.patterns import channels, rows
-from warpnorm._fusing.spellings import is_fused, op_of
-from warpnorm._fusing.values import example
-from warpnorm._torch_internals import checkpoint_context, compile_with_inductor
+from warpnorm._fusing.spellings import is_fused
+from warpnorm._fusing.values import example, symbols_in
+from warpnorm._torch_internals import checkpoint_context, compile_with_inductor, marked_dims
 
 OPTIONS = {"inductor": False, "recompute": False, "dropout": False}
 
@@ -38,19 +37,37 @@ def compile_graph(
     # Inductor can only recompute a whole op, and would redo every sum of the residual stream.
     if inductor and recompute:
         without = [rows.add_then_norm, rows.dropout_add_then_norm]
-    outcomes = [fuse(each.graph, without=without) for each in graphs]
-    fused = Counter(describe(node) for outcome in outcomes for node in outcome.fused)
+    also = [channels.block_end] if recompute else []
+    veto = partial(_keep_dynamic, _marked_sizes(module, inputs))
+    outcomes = [fuse(each.graph, without=without, also=also, veto=veto) for each in graphs]
+    nodes = (node for outcome in outcomes for node in outcome.fused)
+    fused = Counter(describe(node) for node in nodes if node.target is not channels.end_block)
     left = Counter(entry for outcome in outcomes for entry in outcome.unfused)
     log.info("fused %s", ", ".join(f"{n} x ({name})" for name, n in fused.items()) or "nothing")
     for (name, reason), count in left.items():
         log.info("left %d x %s: it %s", count, name, reason)
 
     for each in graphs:
-        (_prepare_for_inductor if inductor else _prepare_to_run)(each, recompute)
+        if inductor:
+            _prepare_for_inductor(each, recompute)
+        else:
+            _prepare_to_run(each)
         each.recompile()
     if inductor:
         return compile_with_inductor(module, inputs)
     return _recomputing.recompute()(module.forward) if recompute else module.forward
+
+
+def _marked_sizes(module: GraphModule, inputs: list[Any]) -> set[Any]:
+    """The symbols of the sizes that the user has marked as dynamic."""
+    fakes = map(example, module.graph.find_nodes(op="placeholder"))
+    sizes = (x.size(d) for x, real in zip(fakes, inputs, strict=True) for d in marked_dims(real))
+    return {symbol for size in sizes for symbol in symbols_in(size)}
+
+
+def _keep_dynamic(marked: set[Any], fusion: Fusion) -> None:
+    if any(marked & symbols_in(number) for number in fusion.numbers):
+        raise Declined("holds at one size only, which is marked as dynamic")
 
 
 def _graphs(module: GraphModule) -> Iterator[GraphModule]:
@@ -78,25 +95,18 @@ def _settings(options: dict[str, Any], mode: str | None) -> tuple[bool, ...]:
     return tuple((OPTIONS | options).values())
 
 
-def _prepare_to_run(module: GraphModule, recompute: bool) -> None:
+def _prepare_to_run(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             node.target = _checkpoint
-    if recompute:
-        for total, relu in _block_ends(module):
-            relu.op, relu.target, relu.args, relu.kwargs = (
-                "call_function",
-                _end_block,
-                total.args,
-                {},
-            )
-            module.graph.erase_node(total)
+        elif is_fused(node):
+            node.target = runnable(node)
 
 
 def _prepare_for_inductor(module: GraphModule, recompute: bool) -> None:
     fused = list(filter(is_fused, module.graph.nodes))
     if recompute:
-        for node in (*fused, *(node for pair in _block_ends(module) for node in pair)):
+        for node in fused:
             _recomputing.mark(node)
     for node in fused:
         if node.target in (functional.add_layer_norm, functional.add_rms_norm):
@@ -110,29 +120,3 @@ def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
         options["context_fn"] = context
     options["use_reentrant"] = False
     return checkpoint(body, *args, **options)
-
-
-def _block_ends(module: GraphModule) -> list[tuple[Node, Node]]:
-    """The sum and the ReLU of each `relu(norm(x) + shortcut)` that the norm did not take in."""
-    flow = Dataflow(module.graph)
-    found = []
-    for relu in module.graph.nodes:
-        op = op_of(relu)
-        terms = addends(op.input) if op and op.name == "relu" else None
-        if op and terms and any(map(channels.is_channel_norm, terms)):
-            total, add = op.input, op_of(op.input)
-            hidden = not (add and add.in_place) or flow.may_overwrite(total, terms[0])
-            pair = [total, relu]
-            moves = not (flow.obstacle(pair, terms) or flow.is_overwritten_later(pair, terms))
-            dtype = torch.promote_types(*(example(term).dtype for term in terms))
-            if hidden and moves and example(total).dtype == dtype and len(total.users) == 1:
-                found.append((total, relu))
-    return found
-
-
-def _end_block(left: Tensor, right: Tensor) -> Tensor:
-    return _recomputing.remakeable(_relu_of_sum, left, right)
-
-
-def _relu_of_sum(left: Tensor, right: Tensor) -> Tensor:
-    return (left + right).relu_()

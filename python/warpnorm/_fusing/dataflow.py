@@ -1,114 +1,144 @@
-"""Who writes what and when: all that decides whether a computation may be moved or merged."""
+"""The one account of who reads and writes which memory, and when. Every move is checked against it.
 
-from collections.abc import Collection, Iterable
+For example, a BatchNorm in training can take in the sum after it only by running later:
 
-from torch import Tensor
+    y = batch_norm(x, running_mean, ...)   writes running_mean
+    r = x - running_mean                   reads it, so the norm must not move past this
+    y + r
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
+from typing import NamedTuple
+
 from torch.fx import Graph, Node
 
+from warpnorm._fusing.effects import effects_of
 from warpnorm._fusing.spellings import is_fused, op_of
-from warpnorm._fusing.values import example
-from warpnorm._torch_internals import log_api_usage
+from warpnorm._fusing.values import is_guess, notes, storages_of, tensors_of
 
-_UPDATE_STATISTICS = ("batch_norm", "instance_norm")
-_OUTSIDE = 0  # Stands for the memory of all the graph's inputs, any two of which may overlap.
+# Besides the storage of each tensor, two things can be read and written.
+_OUTSIDE = "all that code outside the graph can reach, any two parts of which may overlap"
+_MODES = "the gradient mode and autocast"
+_READ_NO_VALUES = ("size", "getattr")
+
+
+class _Access(NamedTuple):
+    reads: set[Hashable]
+    writes: set[Hashable]
 
 
 class Dataflow:
-    def __init__(self, graph: Graph) -> None:
-        self.position: dict[Node, float] = {node: index for index, node in enumerate(graph.nodes)}
-        given = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
-        self._given = {_storage(node) for node in given}
-        self._writes = {node: self._memory(_written(node)) for node in graph.nodes}
-        self._writes = {node: memory for node, memory in self._writes.items() if memory}
-        self._erased: set[Node] = set()
-        self._barriers = [self.position[node] for node in graph.nodes if _is_barrier(node)]
+    """Nodes compare by their place in the graph, so each list here stays sorted as it changes."""
 
-    def _memory(self, nodes: Iterable[Node]) -> set[int]:
-        storages = filter(None, map(_storage, nodes))
-        return {_OUTSIDE if storage in self._given else storage for storage in storages}
+    def __init__(self, graph: Graph) -> None:
+        self._access: dict[Node, _Access] = {}
+        self._readers: dict[Hashable, list[Node]] = defaultdict(list)
+        self._writers: dict[Hashable, list[Node]] = defaultdict(list)
+        self._exposed_from: dict[Hashable, Node] = {}  # When a storage became part of the outside.
+        for node in graph.nodes:
+            self.add(node)
 
     def __contains__(self, node: Node) -> bool:
-        """Whether the node is still in the graph."""
-        return node not in self._erased
+        return node in self._access
 
-    def forget(self, node: Node) -> None:
-        self._erased.add(node)
-        self._writes.pop(node, None)
+    def add(self, node: Node) -> None:
+        effects, op = effects_of(node), op_of(node)
+        exposed = [*node.all_input_nodes] if effects.is_opaque or node.op == "output" else []
+        if effects.is_unknown or node.op in ("placeholder", "get_attr"):
+            exposed.append(node)
+        for storage in (storage for value in exposed for storage in storages_of(value)):
+            self._exposed_from.setdefault(storage, node)
+
+        read = [] if op and op.name in _READ_NO_VALUES else node.all_input_nodes
+        access = _Access(self._memory(read, node), self._memory(effects.writes, node))
+        if effects.is_opaque:
+            access.writes.add(_OUTSIDE)
+        # The storage that a reshaped tensor had at this point is lost, so nothing may pass.
+        if effects.is_unknown or any(notes(value).is_reshaped for value in effects.writes):
+            access.writes.add(_MODES)
+        self._access[node] = access
+        for table, memories in ((self._readers, access.reads), (self._writers, access.writes)):
+            for memory in memories:
+                insort(table[memory], node)
+
+    def remove(self, node: Node) -> None:
+        access = self._access.pop(node)
+        for table, memories in ((self._readers, access.reads), (self._writers, access.writes)):
+            for memory in memories:
+                del table[memory][bisect_left(table[memory], node)]
+
+    def obstacle(self, moved: Collection[Node], place: Node) -> str | None:
+        """Why the nodes cannot all run at `place`, if they cannot."""
+
+        def meets(node: Node, table: dict[Hashable, list[Node]], memories: set[Hashable]) -> bool:
+            passed = (other for each in memories for other in _between(table[each], node, place))
+            return any(other not in moved for other in passed)
+
+        for node in sorted(moved):
+            reads, writes = self._access[node]
+            if meets(node, self._writers, {_MODES}):
+                return "is interrupted by a change of mode or a call of unknown effect"
+            if meets(node, self._writers, reads | writes):
+                return "has an operand that is changed in place on the way"
+            if meets(node, self._readers, writes):
+                return "changes in place what is read on the way"
+        return None
 
     def may_overwrite(self, writer: Node, value: object) -> bool:
         """Whether nothing can tell that `writer` overwrites `value` rather than copying it."""
-        op = op_of(value)
-        if not isinstance(value, Node) or not (op or is_fused(value)):
-            return False
-        for user in value.users:
-            after = self.position[user] > self.position[writer]
-            if user is not writer and (after or _aliases(user, value)):
+        while isinstance(value, Node) and not is_guess(value):
+            if _OUTSIDE in self._memory([value], writer):
                 return False
-        sources = [source for source in value.all_input_nodes if _aliases(source, value)]
-        if is_fused(value) or not sources:
-            return _storage(value) not in self._given
-        # An in-place op, or one that returns its input: dropout in evaluation, an idle cast.
-        return len(sources) == 1 and self.may_overwrite(value, sources[0])
+            if not all(user is writer or _only_reads(user, value, writer) for user in value.users):
+                return False
+            sources = [source for source in value.all_input_nodes if _aliases(source, value)]
+            is_part = any(is_fused(x) and len(tensors_of(x)) > 1 for x in sources)
+            if is_fused(value) or is_part or not sources:
+                return True
+            # An in-place op, or one that returns its input: dropout in evaluation, an idle cast.
+            writer, value = value, sources[0] if len(sources) == 1 else None
+        return False
 
-    def obstacle(self, merged: Collection[Node], operands: Iterable[Node]) -> str | None:
-        """Why the merged nodes cannot all run at one moment, if they cannot."""
-        positions = [self.position[node] for node in merged]
-        first, last = min(positions), max(positions)
-        if any(first < barrier < last for barrier in self._barriers):
-            return "is interrupted by a change of mode or a call of unknown effect"
-        if self._is_written([*operands, *merged], first, last, merged):
-            return "has an operand that is changed in place on the way"
-        return None
+    def is_written_after(self, value: Node, moment: Node) -> bool:
+        """Whether one of the graph's own ops certainly writes to it."""
+        writers = (self._writers[storage] for storage in storages_of(value))
+        later = (nodes[index] for nodes in writers for index in _after(nodes, moment))
+        return any(not effects_of(writer).is_opaque for writer in later)
 
-    def is_overwritten_later(self, merged: Collection[Node], operands: Iterable[Node]) -> bool:
-        last = max(self.position[node] for node in merged)
-        # Only what is certain counts here: autograd raises an error for the rest.
-        storages = {_storage(node) for node in operands}
-        ops = (op_of(writer) for writer in self._writes if self.position[writer] > last)
-        return any(op and op.in_place and _storage(op.input) in storages - {None} for op in ops)
+    def is_exposed(self, value: Node) -> bool:
+        """Whether code outside the graph can reach its memory, sooner or later."""
+        return any(storage in self._exposed_from for storage in storages_of(value))
 
-    def _is_written(
-        self, nodes: Iterable[Node], first: float, last: float, but: Collection[Node]
-    ) -> bool:
-        memory = self._memory(nodes)
-        return any(
-            first < self.position[writer] < last and writer not in but and memory & written
-            for writer, written in self._writes.items()
-        )
+    def escapes(self, value: Node) -> bool:
+        """Whether code outside the graph gets this very tensor, or a view of it."""
+        waiting = [value] if self.is_exposed(value) else []
+        for node in waiting:
+            if any(user.op == "output" or effects_of(user).is_opaque for user in node.users):
+                return True
+            waiting += (user for user in node.users if _aliases(user, node))
+        return False
+
+    def _memory(self, values: Collection[Node], moment: Node) -> set[Hashable]:
+        memory: set[Hashable] = {storage for value in values for storage in storages_of(value)}
+        since = (self._exposed_from[each] for each in memory if each in self._exposed_from)
+        is_lost = None in memory or any(notes(value).is_reshaped for value in values)
+        return memory | {_OUTSIDE} if is_lost or any(each <= moment for each in since) else memory
 
 
-def _storage(node: Node) -> int | None:
-    value = example(node)
-    if isinstance(value, (tuple, list)) and value:  # The parts of a split share theirs.
-        value = value[0]
-    try:
-        return id(value.untyped_storage()) if isinstance(value, Tensor) else None
-    except NotImplementedError:  # A sparse tensor has none, nor has one within vmap.
-        return None
+def _after(nodes: list[Node], moment: Node) -> range:
+    return range(bisect_right(nodes, moment), len(nodes))
+
+
+def _between(nodes: list[Node], one: Node, other: Node) -> Iterator[Node]:
+    first, last = sorted((one, other))
+    return (nodes[index] for index in range(bisect_right(nodes, first), bisect_left(nodes, last)))
 
 
 def _aliases(left: Node, right: Node) -> bool:
-    return _storage(left) == _storage(right)
+    return not storages_of(left).isdisjoint(storages_of(right))
 
 
-def _written(node: Node) -> list[Node]:
-    op = op_of(node)
-    if op is None and not is_fused(node):
-        return [] if node.op == "output" else node.all_input_nodes
-    name = op.name if op else getattr(node.target, "__name__", "")
-    if name in _UPDATE_STATISTICS:
-        return [
-            each for each in node.all_input_nodes[1:] if each is not node.kwargs.get("residual")
-        ]
-    if op is None:
-        return []
-    if op.in_place:
-        return [op.input] if isinstance(op.input, Node) else node.all_input_nodes
-    return node.all_input_nodes if op.kwargs.get("out") is not None else []
-
-
-def _is_barrier(node: Node) -> bool:
-    """Gradient mode and autocast change in calls that have no tensor operand."""
-    if node.op != "call_function" or is_fused(node) or node.target is log_api_usage:
-        return False
-    return op_of(node) is None or (example(node) is None and not node.all_input_nodes)
+def _only_reads(user: Node, value: Node, before: Node) -> bool:
+    return user < before and not _aliases(user, value)

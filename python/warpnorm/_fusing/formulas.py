@@ -48,11 +48,11 @@ def affine(xhat: Form, weight: Form | None, bias: Form | None) -> Form:
 
 # By the names of `spellings`, and with torch's parameters. A call that has others is no match.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": lambda input, other, alpha=1: input + other * alpha,
-    "sub": lambda input, other, alpha=1: input - other * alpha,
+    "add": lambda input, other, *, alpha=1: input + other * alpha,
+    "sub": lambda input, other, *, alpha=1: input - other * alpha,
     "mul": lambda input, other: input * other,
     "div": lambda input, other: input / other,
-    "addcmul": lambda input, tensor1, tensor2, value=1: input + tensor1 * tensor2 * value,
+    "addcmul": lambda input, tensor1, tensor2, *, value=1: input + tensor1 * tensor2 * value,
     "neg": lambda input: -input,
     "reciprocal": lambda input: input**-1,
     "pow": lambda input, exponent: input**exponent,
@@ -74,7 +74,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 class Reductions:
     """torch's reductions, on a tensor of `rank` dimensions. `count` multiplies sizes."""
 
-    def __init__(self, rank: int, dtype: torch.dtype, count: Callable[[Dims], int]) -> None:
+    def __init__(self, rank: int, dtype: torch.dtype, count: Callable[[Dims], Any]) -> None:
         self._rank, self._dtype, self._count = rank, dtype, count
 
     def _dims(self, dim: int | Sequence[int], keepdim: bool = True) -> Dims:
@@ -122,7 +122,7 @@ class Reductions:
         if p != 2 or out is not None or self._dtype == torch.float16 or not eps >= 1e-15:
             raise Unsupported
         count = self._count(dims := self._dims(dim))
-        return floored(input, dims, eps**2 / count) / math.sqrt(count)
+        return floored(input, dims, eps**2 / count) / count**0.5
 
     def layer_norm(
         self,

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from warpnorm._fusing.patterns.channels import scale_and_shift
 from warpnorm._fusing.patterns.gates import ONLY_IN_GATES
 from warpnorm._fusing.patterns.quantized import quantized_above_floor
-from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.spellings import is_fused, op_of
 
 _NO_PATTERN = "is not part of a formula that warpnorm has"
 _NO_KERNEL = "has no fused op"
@@ -29,7 +29,7 @@ def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]
     """The name of each such op in the graph, and the reason."""
     found = []
     for node in graph.nodes:
-        if (op := op_of(node)) is None:
+        if (op := op_of(node)) is None or is_fused(node):
             continue
         if op.name in WHY_UNFUSED and "reads_as" not in node.meta:
             found.append((op.name, reasons.get(node, WHY_UNFUSED[op.name])))

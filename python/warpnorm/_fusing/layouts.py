@@ -1,39 +1,87 @@
-"""Gives each fused result the strides that it replaces, which a later `view` may rely on."""
-
-from typing import Any
+"""Gives each fused result the strides that it replaces, which a `view` or a mask may rely on."""
 
 import torch
-from torch.fx import Node
+from torch import Tensor
+from torch.fx import Graph, Node
 
 from warpnorm import functional
-from warpnorm._fusing.rewrite import on_examples
-from warpnorm._fusing.spellings import op_of
-from warpnorm._fusing.values import example, inverse, memory_order
+from warpnorm._fusing.formulas import ELEMENTWISE
+from warpnorm._fusing.spellings import RESHAPES, is_fused, op_of, schemas_of, spelling
+from warpnorm._fusing.values import (
+    example,
+    inverse,
+    memory_order,
+    notes,
+    same_sizes,
+    storages_of,
+    tensors_of,
+)
 
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
+_LIKE_THEIR_OPERAND = {*ELEMENTWISE, *RESHAPES, "cast", "clone", "dropout", "normalize", "rms_norm"}
+
+
+def doubt_strides(graph: Graph) -> None:
+    """Notes the values whose real strides may not be those of their fakes.
+
+    Views and pointwise ops lay out fakes and real tensors by one rule. Other kernels have rules of
+    their own, and their fakes are believed only if contiguous or channels-last: BatchNorm's kernel
+    makes a transposed input contiguous, and its fake does not.
+    """
+    for node in graph.nodes:
+        op, results = op_of(node), tensors_of(node)
+        if not results or not node.op.startswith("call_") or (op and op.name == "contiguous"):
+            continue
+        sources = [source for source in node.all_input_nodes if tensors_of(source)]
+        if _follows_its_operand(node):
+            # Of operands that have the result's shape, the first decides.
+            whole = (x for x in sources if same_sizes(tensors_of(x)[0].shape, results[0].shape))
+            deciding = [*whole][:1] or sources
+            notes(node).has_doubtful_strides = any(notes(x).has_doubtful_strides for x in deciding)
+        else:
+            notes(node).has_doubtful_strides = not all(map(_is_usual, results))
+
+
+def _follows_its_operand(node: Node) -> bool:
+    if is_fused(node) or "reads_as" in node.meta:
+        return True
+    if (op := op_of(node)) is None:
+        return False
+    return (
+        op.name in _LIKE_THEIR_OPERAND
+        or any(storages_of(node) & storages_of(source) for source in node.all_input_nodes)
+        or any(torch.Tag.pointwise in each.tags for each in schemas_of(spelling(node)))
+    )
+
+
+def _is_usual(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    wide = [dim for dim in memory_order(tensor) if not same_sizes([tensor.size(dim)], [1])]
+    channels_last = sorted(wide, key=lambda dim: tensor.ndim if dim == 1 else dim)
+    return wide == sorted(wide) or (tensor.ndim in (4, 5) and wide == channels_last)
 
 
 def restore_layout(fused: Node) -> None:
-    function: Any = fused.target
-    if function is functional.group_norm and example(fused).is_cpu:
+    if fused.target is functional.group_norm and example(fused).is_cpu:
         return  # It keeps the format as torch's kernel does, though not all of torch's fakes do.
-    with torch.no_grad():
-        got = on_examples(
-            getattr(torch.ops.warpnorm, function.__name__, function), (), fused.kwargs
-        )
+    orders = notes(fused).own_orders
     # Several results are read through a node each.
-    for node in list(fused.users) if isinstance(got, (tuple, list)) else [fused]:
-        own = memory_order(got if node is fused else got[node.args[1]])
+    for node in list(fused.users) if len(orders) > 1 else [fused]:
+        own = orders[0 if node is fused else node.args[1]]  # type: ignore[index]
         order, readers = memory_order(example(node)), list(node.users)
         if order == own or all(_would_convert_to(own, reader) for reader in readers):
             continue
         with fused.graph.inserting_before(node.next):
-            permuted = fused.graph.call_method("permute", (node, order))
-            copy = fused.graph.call_method("contiguous", (permuted,))
-            result = fused.graph.call_method("permute", (copy, inverse(order)))
+            result = fused.graph.call_function(in_order, (node, order))
         result.meta.update(example_value=example(node), original=node.meta.get("original"))
         for reader in readers:
             reader.replace_input_with(node, result)
+
+
+def in_order(tensor: Tensor, order: list[int]) -> Tensor:
+    """The same values, with these dimensions from outermost to innermost in memory."""
+    return tensor.permute(order).contiguous().permute(inverse(order))
 
 
 def _would_convert_to(order: list[int], reader: Node) -> bool:

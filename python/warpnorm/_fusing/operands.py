@@ -14,16 +14,14 @@ from torch.fx import Node
 
 from warpnorm._fusing.algebra import Unsupported
 from warpnorm._fusing.fusion import Derived
-from warpnorm._fusing.spellings import op_of
-from warpnorm._fusing.values import example, hint, is_float_tensor, same_shape, widens
-
-_BOUNDS = {"clamp": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",)}
+from warpnorm._fusing.spellings import bind, op_of, works_in_place
+from warpnorm._fusing.values import example, hint, is_constant, is_float_tensor, same_shape, widens
 
 
 def number(value: Any, assumed: list[Any]) -> float:
     """A constant, or the present value of a symbolic number, which is then `assumed`."""
     value = example(value) if isinstance(value, Node) else value
-    if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) or hint(value) is None:
+    if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) or not is_constant(value):
         raise Unsupported
     assumed.append(value)
     return hint(value)
@@ -45,9 +43,8 @@ def uncast(node: Node, passed: list[Node]) -> Node:
 def without_offset(node: Node, passed: list[Node]) -> tuple[Node, float]:
     """`tensor + constant`, as the two."""
     node = uncast(node, passed)
-    op = op_of(node)
-    if op and op.name == "add" and not op.kwargs and not op.in_place:
-        for tensor, offset in permutations(op.args[:2]):
+    if (add := bind(node, "add", "input other")) and not works_in_place(node):
+        for tensor, offset in permutations((add.input, add.other)):
             if is_float_tensor(tensor) and isinstance(offset, (int, float)):
                 passed.append(node)
                 return uncast(tensor, passed), float(offset)
@@ -57,23 +54,26 @@ def without_offset(node: Node, passed: list[Node]) -> tuple[Node, float]:
 def unclamp(node: Node, passed: list[Node], assumed: list[Any]) -> tuple[Node, Any, Any]:
     """The tensor before it was clamped to numbers, and the lower and upper one, or None."""
     bounds: dict[str, float] = {}
-    while (op := op_of(node)) and op.name in _BOUNDS and op.args:
-        given = dict(zip(_BOUNDS[op.name], op.args[1:], strict=False)) | op.kwargs
-        given = {name: value for name, value in given.items() if value is not None}
-        if given.keys() & bounds.keys() or not is_float_tensor(op.input):
+    while clamp := (
+        bind(node, "clamp", "input", min=None, max=None)
+        or bind(node, "clamp_min", "input min")
+        or bind(node, "clamp_max", "input max")
+    ):
+        given = {key: x for key, x in vars(clamp).items() if key != "input" and x is not None}
+        if given.keys() & bounds.keys() or not is_float_tensor(clamp.input):
             raise Unsupported
         bounds |= {name: number(value, assumed) for name, value in given.items()}
         passed.append(node)
-        node = op.input
+        node = clamp.input
     return node, bounds.get("min"), bounds.get("max")
 
 
 def addends(node: Any) -> tuple[Any, ...] | None:
     """The operands of a plain sum of two tensors of one shape."""
-    op = op_of(node)
-    if op and op.name == "add" and not op.kwargs and len(op.args) == 2:
-        return op.args if all(is_float_tensor(a) and same_shape(a, node) for a in op.args) else None
-    return None
+    terms = (add.input, add.other) if (add := bind(node, "add", "input other")) else ()
+    return (
+        terms if terms and all(is_float_tensor(x) and same_shape(x, node) for x in terms) else None
+    )
 
 
 def only_reader(node: Node) -> Node | None:

@@ -1,7 +1,13 @@
-"""Puts a fused op in the place of the nodes that a pattern matched, if nothing can tell."""
+"""Puts a fused op in the place of the nodes that a pattern matched, if nothing can tell.
 
+Patterns only propose. Whatever makes a change safe is checked here, for all of them alike.
+"""
+
+import logging
 import operator
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,36 +16,37 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from warpnorm._fusing.dataflow import Dataflow
-from warpnorm._fusing.formulas import ELEMENTWISE
 from warpnorm._fusing.fusion import Declined, Derived, Fusion, nodes_in
+from warpnorm._fusing.saving import saved_by
 from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import (
+    Notes,
     can_mix,
     example,
+    hint,
     inverse,
     is_float_tensor,
     is_guess,
-    same_shape,
+    memory_order,
+    notes,
     widens,
 )
 
 # Ops that can go when nothing reads them any more.
 _REMOVABLE = {"cast", "add", "mul", "floordiv", "neg", "size", "getattr", "getitem"}
 _REMOVABLE |= {"view", "reshape", "flatten", "unflatten", "permute", "transpose", "movedim"}
-_KEEP_SHAPE = {*ELEMENTWISE, "cast"} - {"getitem"}
-_SHAPE = ("getattr", "shape")
 
 
 def check_rounding(site: Site) -> None:
     """The kernels compute in float32 or wider, and round once. Coarser steps are the code's own."""
-    _check_types(site.steps, [site.input], [site.root])
+    _check_steps(site.steps, [site.input], [site.root])
     for node, form in site.steps.items():
         if form == site.x and not widens(example(site.input).dtype, dtype := example(node).dtype):
             raise Declined(f"passes through {dtype}")
 
 
-def _check_types(steps: Iterable[Node], inputs: list[Node], results: list[Node]) -> None:
+def _check_steps(steps: Iterable[Node], inputs: list[Node], results: list[Node]) -> None:
     usual = {example(node).dtype for node in (*inputs, *results)}
     usual |= {torch.promote_types(example(node).dtype, torch.float32) for node in inputs}
     for node in steps:
@@ -47,27 +54,41 @@ def _check_types(steps: Iterable[Node], inputs: list[Node], results: list[Node])
             raise Declined(f"passes through {example(node).dtype}")
 
 
-def ask_size_earlier(node: Node) -> None:
-    """Asks the first tensor that had the size, so that the steps since then can be merged."""
-    query = op_of(node)
-    if not query or not (query.name == "size" or (query.name, *query.args[1:]) == _SHAPE):
-        return
-    tensor = query.input
-    while is_float_tensor(tensor) and not is_guess(tensor) and (op := op_of(tensor)):
-        alike = (x for x in tensor.all_input_nodes if is_float_tensor(x) and same_shape(x, tensor))
-        if op.name not in _KEEP_SHAPE or (tensor := next(alike, None)) is None:
-            return
-        node.replace_input_with(node.all_input_nodes[0], tensor)
+class Rewrite:
+    """One proposal. Making it checks it, and raises `Declined`. Only `apply` changes the graph."""
 
+    def __init__(self, fusion: Fusion, graph: Graph, flow: Dataflow) -> None:
+        self.fusion, self.graph, self.flow = fusion, graph, flow
+        self.operands = list(nodes_in(fusion.arguments))
+        self.merged = {*fusion.results, *fusion.steps}
+        readers = {user for node in self.merged for user in node.users}
+        sizes = (user for user in readers if (op := op_of(user)) and op.name == "size")
+        self.merged |= {size for size in sizes if size.users.keys() <= self.merged}
+        self.arguments = dict(fusion.arguments)
+        if fusion.order:
+            self.arguments["input"] = Derived(
+                Tensor.permute, (self.arguments["input"], fusion.order)
+            )
+        self._values: dict[int, Any] = {}  # The fake of each derived argument.
 
-class Rewriter:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.flow = graph, Dataflow(graph)
+        self._check_values()
+        self._check_readers()
+        self.place = self._find_place()
+        if reason := flow.obstacle({*self.merged, *fusion.bypassed}, self.place):
+            raise Declined(reason)
+        self._check_gradients()
+        self.fakes, self.own_orders = self._try_on_fakes()
 
-    def check(self, fusion: Fusion) -> None:
-        merged = _merged(fusion)
-        operands = list(nodes_in(fusion.arguments))
-        tensors = [node for node in operands if isinstance(example(node), Tensor)]
+    # ---- The checks ----
+
+    def _check_values(self) -> None:
+        fusion = self.fusion
+        involved = [*self.merged, *fusion.bypassed, *self.operands]
+        if any(notes(node).is_reshaped for node in involved):
+            raise Declined("has a tensor that is reshaped in place")
+        if any(notes(node).has_doubtful_strides for node in involved):
+            raise Declined("has a tensor whose strides are not known until it runs")
+        tensors = [node for node in self.operands if isinstance(example(node), Tensor)]
         tensors += (node for node in fusion.results if example(node).itemsize > 1)  # Not quantised.
         if not all(map(is_float_tensor, tensors)):
             raise Declined("has a tensor that no kernel reads")
@@ -76,112 +97,133 @@ class Rewriter:
         if len({example(node).device for node in tensors}) > 1:
             raise Declined("mixes devices")
         inputs = [fusion.arguments.get(name) for name in ("input", "gate", "up")]
-        _check_types(fusion.steps, list(nodes_in(inputs[0] or inputs)), fusion.results)
-        if any(node.users.keys() - merged for node in merged.difference(fusion.results)):
+        _check_steps(fusion.steps, list(nodes_in(inputs[0] or inputs)), fusion.results)
+
+    def _check_readers(self) -> None:
+        """The steps go, and with them their values and their writes."""
+        steps = self.merged.difference(self.fusion.results)
+        if any(node.users.keys() - self.merged for node in steps) or self.merged & {*self.operands}:
             raise Declined("has an intermediate value that is also used elsewhere")
-        for node in merged:
+        for node in self.merged:
             if (op := op_of(node)) and op.in_place and not self.flow.may_overwrite(node, op.input):
                 raise Declined("works in place")
-        if self._place(fusion) is None:
+
+    def _find_place(self) -> Node:
+        """The first of the merged nodes that comes after the operands."""
+        ready = max(self.operands)
+        place = min((node for node in self.merged if node > ready), default=None)
+        readers = {user for node in self.fusion.results for user in node.users} - self.merged
+        if place is None or any(reader < place for reader in readers):
             raise Declined("has a result that is read before its operands exist")
-        if reason := self.flow.obstacle([*merged, *fusion.bypassed], operands):
-            raise Declined(reason)
-        # A sum is saved in the place of its operands.
-        saved = fusion.results[1:] or operands
-        if example(fusion.results[0]).requires_grad and self.flow.is_overwritten_later(
-            merged, saved
-        ):
-            raise Declined("has an operand that is changed in place before backward reads it")
+        return place
 
-    def _place(self, fusion: Fusion) -> Node | None:
-        """The first of the merged nodes that comes after the operands, if it is early enough."""
-        position = self.flow.position.__getitem__
-        merged = _merged(fusion)
-        ready = max(map(position, nodes_in(fusion.arguments)))
-        place = min((node for node in merged if position(node) > ready), key=position, default=None)
-        readers = {user for node in fusion.results for user in node.users} - merged
-        return (
-            place if place and all(position(user) > position(place) for user in readers) else None
-        )
+    def _check_gradients(self) -> None:
+        """A sum that the op returns, and a step that it bypasses, no longer lead to its result."""
+        result, *sums = self.fusion.results
+        if not example(result).requires_grad:
+            return
+        for node in sums:  # Which the op also saves.
+            if not example(node).requires_grad:
+                raise Declined("follows a sum that needs no gradient")
+            if self.flow.is_written_after(node, max(self.merged)):
+                raise Declined("has an operand that is changed in place before backward reads it")
+        kept = {id(example(node)) for node in self.operands}  # An idle cast returns the operand.
+        for node in (*sums, *(x for x in self.fusion.bypassed if id(example(x)) not in kept)):
+            if example(node).requires_grad and self.flow.escapes(node):
+                raise Declined("has an intermediate value whose gradient may be asked for")
 
-    def apply(self, fusion: Fusion) -> Node:
-        place, first = self._place(fusion), fusion.results[0]
-        assert place is not None
+    def _try_on_fakes(self) -> tuple[list[Tensor], list[list[int]]]:
+        """An op may refuse what the code that it replaces takes, or need sizes that are unknown.
 
-        def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-            if getattr(Tensor, function.__name__, None) is function:
-                node = self.graph.call_method(function.__name__, args, kwargs)
-            else:
-                node = self.graph.call_function(function, args, kwargs)
-            # Between the place and the node before it, and after any made earlier.
-            self.flow.position[node] = (
-                self.flow.position[node.prev] + self.flow.position[place]
-            ) / 2
-            return node
+        Returns the fakes that its results replace, and the order in memory that it gives each.
+        """
+        fusion = self.fusion
+        function = getattr(torch.ops.warpnorm, fusion.function.__name__, fusion.function)
+        wanted = [example(node) for node in fusion.results]
+        try:
+            with _quietly(wanted[0]):
+                arguments = map_aggregate(self.arguments, self._value)
+                with torch.no_grad():
+                    results = function(**arguments)
+                wanted[0] = wanted[0].permute(fusion.order) if fusion.order else wanted[0]
+        except Exception as error:
+            raise Declined(f"is refused by the op ({str(error).splitlines()[0]})") from None
+        results = [results] if isinstance(results, Tensor) else list(results)
+        if any(_sizes(a) != _sizes(b) for a, b in zip(results, wanted, strict=False)):
+            raise Declined("has a result of another shape than the op's")
+        return wanted, [memory_order(result) for result in results]
 
-        def derive(function: Callable[..., Any], *args: Any) -> Node:
-            node = call(function, *args)
-            node.meta["example_value"] = on_examples(function, args, {})
-            node.meta["guessed"] = any(map(is_guess, node.all_input_nodes))
-            return node
+    def _value(self, argument: Any) -> Any:
+        if not isinstance(argument, Derived):
+            return example(argument) if isinstance(argument, Node) else argument
+        if id(argument) not in self._values:
+            values = map_aggregate(argument.args, self._value)
+            self._values[id(argument)] = argument.function(*values)
+        return self._values[id(argument)]
 
+    # ---- The change ----
+
+    def apply(self) -> None:
+        fusion, first = self.fusion, self.fusion.results[0]
         built: dict[int, Node] = {}
 
-        def build(value: Any) -> Any:
-            if isinstance(value, Derived) and id(value) not in built:
-                built[id(value)] = derive(value.function, *map_aggregate(value.args, build))
-            return built.get(id(value), value)
+        def build(argument: Any) -> Any:
+            if isinstance(argument, Derived) and id(argument) not in built:
+                args = map_aggregate(argument.args, build)
+                built[id(argument)] = self._call(self._value(argument), argument.function, *args)
+            return built.get(id(argument), argument)
 
-        with self.graph.inserting_before(place):
-            arguments: Any = dict(map_aggregate(fusion.arguments, build))
-            if fusion.order:
-                arguments["input"] = derive(Tensor.permute, arguments["input"], fusion.order)
-            fused = call(fusion.function, **arguments)
-            fused.meta = first.meta | {"fused": True}
+        with self.graph.inserting_before(self.place):
+            arguments: Any = dict(map_aggregate(self.arguments, build))
+            fused = self.graph.call_function(fusion.function, (), arguments)
+            value = tuple(self.fakes) if len(self.fakes) > 1 else self.fakes[0]
+            fused.meta = first.meta | {"fused": True, "example_value": value}
+            fused.meta["warpnorm"] = Notes(saved=saved_by(self.merged), own_orders=self.own_orders)
+            self.flow.add(fused)
             results = [fused]
             if fusion.order:
-                fused.meta["example_value"] = on_examples(Tensor.permute, (first, fusion.order), {})
-                results = [derive(Tensor.permute, fused, inverse(fusion.order))]
+                results = [self._call(example(first), Tensor.permute, fused, inverse(fusion.order))]
             elif len(fusion.results) > 1:
-                fused.meta["example_value"] = tuple(map(example, fusion.results))
-                results = [
-                    derive(operator.getitem, fused, index) for index in range(len(fusion.results))
-                ]
+                results = [self._call(x, operator.getitem, fused, i) for i, x in enumerate(value)]
 
-        merged = sorted(_merged(fusion), key=self.flow.position.__getitem__)
         for old, new in zip(fusion.results, results, strict=True):
             new.meta["original"] = old.meta.get("original")
-            old.replace_all_uses_with(new, lambda user: user not in merged)
-        sources = [source for node in merged for source in node.all_input_nodes]
-        for node in reversed(merged):
+            old.replace_all_uses_with(new, lambda user: user not in self.merged)
+        unused = [source for node in self.merged for source in node.all_input_nodes]
+        for node in sorted(self.merged, reverse=True):
             self._erase(node)
-        self._erase_unused(sources)
-        return fused
-
-    def _erase(self, node: Node) -> None:
-        self.flow.forget(node)
-        self.graph.erase_node(node)
-
-    def _erase_unused(self, nodes: list[Node]) -> None:
-        for node in nodes:
+        for node in unused:
             op = None if node.users or node not in self.flow else op_of(node)
-            if op and op.name in _REMOVABLE and not op.in_place:
-                nodes += node.all_input_nodes
+            if op and op.name in _REMOVABLE and not op.in_place and "out" not in op.kwargs:
+                unused += node.all_input_nodes
                 self._erase(node)
 
+    def _call(self, value: Any, function: Callable[..., Any], *args: Any) -> Node:
+        if getattr(Tensor, function.__name__, None) is function:
+            node = self.graph.call_method(function.__name__, args)
+        else:
+            node = self.graph.call_function(function, args)
+        node.meta.update(example_value=value, guessed=any(map(is_guess, node.all_input_nodes)))
+        self.flow.add(node)
+        return node
 
-def _merged(fusion: Fusion) -> set[Node]:
-    """The results and the steps, with any size of theirs that only they need."""
-    merged = {*fusion.results, *fusion.steps}
-    readers = {user for node in merged for user in node.users}
-    sizes = (user for user in readers if (op := op_of(user)) and op.name == "size")
-    return merged | {size for size in sizes if size.users.keys() <= merged}
+    def _erase(self, node: Node) -> None:
+        self.flow.remove(node)
+        self.graph.erase_node(node)
 
 
-def on_examples(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Runs the function on the fake values of the nodes among its arguments."""
-    tensors: list[Any] = []
-    args, kwargs = torch.fx.node.map_arg((args, kwargs), example)
-    map_aggregate((args, kwargs), lambda v: tensors.append(v) if isinstance(v, Tensor) else None)
-    with tensors[0].fake_mode:
-        return function(*args, **kwargs)
+def _sizes(fake: Tensor) -> list[int | None]:
+    return [hint(size) for size in fake.shape]
+
+
+@contextmanager
+def _quietly(fake: Any) -> Iterator[None]:
+    """In the fake's mode, with no new guard on a size, and no log of an error."""
+    mode, thread = fake.fake_mode, threading.get_ident()
+    log = logging.getLogger(type(mode).__module__)
+    log.addFilter(quiet := lambda record: record.thread != thread)
+    try:
+        with mode, mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+            yield
+    finally:
+        log.removeFilter(quiet)

@@ -1,5 +1,12 @@
-"""Follows a tensor through the arithmetic that reads it, and gives each step its form."""
+"""Follows a tensor through the arithmetic that reads it, and gives each step its form.
 
+v = x.pow(2).mean(-1, keepdim=True)    mean(x²)
+r = torch.rsqrt(v + 1e-6)              (mean(x²) + 1e-6)^-0.5
+h = x * r                              x (mean(x²) + 1e-6)^-0.5      a site
+y = weight * h                         x w (mean(x²) + 1e-6)^-0.5    a longer site, tried first
+"""
+
+import heapq
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,11 +18,17 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from warpnorm._fusing.algebra import Algebra, Form, Unsupported
-from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.formulas import ELEMENTWISE, REDUCTIONS, Dims, Reductions, affine
 from warpnorm._fusing.fusion import Fusion
 from warpnorm._fusing.spellings import Op, op_of
-from warpnorm._fusing.values import example, hint, is_float_tensor, same_shape, same_sizes
+from warpnorm._fusing.values import (
+    example,
+    hint,
+    is_constant,
+    is_float_tensor,
+    same_shape,
+    same_sizes,
+)
 
 _MAX_STEPS = 32
 _MAX_TENSORS = 5  # The input, a weight, a bias, a scale and a shift.
@@ -60,14 +73,14 @@ class Site:
         return Fusion(function, arguments, [self.root], steps, self.bypassed, self.numbers)
 
 
-def sites(input: Node, flow: Dataflow) -> list[Site]:
+def sites(input: Node) -> list[Site]:
     """The computations that start from `input` and end in its shape, longest first."""
     walk = _Walk(input)
-    waiting = set(input.users)
+    waiting = sorted(input.users)  # A heap, by place in the graph.
     while waiting and len(walk.forms) < _MAX_STEPS:
-        waiting.remove(node := min(waiting, key=flow.position.__getitem__))
-        if walk.step(node):
-            waiting.update(node.users)
+        if (node := heapq.heappop(waiting)) not in walk.numbers and walk.step(node):
+            for user in node.users:
+                heapq.heappush(waiting, user)
     roots = [node for node in reversed(walk.forms) if node is not input and is_float_tensor(node)]
     return [walk.site(root) for root in roots if same_shape(root, input)]
 
@@ -97,10 +110,12 @@ class _Walk:
         input = example(self.input)
 
         def number(value: Any) -> Any:
-            if hint(value) is None:
+            if is_constant(value):
+                self.numbers[node].append(value)
+                return hint(value)
+            if isinstance(value, torch.SymFloat):
                 raise Unsupported
-            self.numbers[node].append(value)
-            return hint(value)
+            return self.algebra.atom("size", None, value.node.expr)  # It has to cancel.
 
         def operand(source: Node) -> Any:
             value = example(source)
@@ -112,7 +127,7 @@ class _Walk:
                 raise Unsupported
             return self.algebra.tensor(source)
 
-        def count(dims: Dims) -> int:
+        def count(dims: Dims) -> Any:
             return math.prod(number(input.size(dim)) for dim in dims)
 
         if op.name == "cast" and op.input in self.forms:

@@ -1,10 +1,16 @@
 """Reads a graph's node as one of torch's ops, be it written as a function, method or operator."""
 
+import inspect
 import operator
+from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+
+from warpnorm import functional
+from warpnorm._torch_internals import parameters_of
 
 # A function counts only if it is the very one that such a namespace holds.
 _NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg, torch.Tensor, operator)
@@ -25,6 +31,8 @@ _SYNONYMS = {
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's, which torch takes too.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
+RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"}
+RESHAPES |= {"squeeze", "unsqueeze"}
 AUGMENTED = {f"i{name}": name for name in _ARITHMETIC + _BITWISE} | {"setitem": "setitem"}
 
 
@@ -45,12 +53,14 @@ def is_fused(node: object) -> bool:
 
 
 def op_of(node: object) -> Op | None:
-    """The op that the node runs, if it is torch's."""
+    """The op that the node runs, if it is torch's, or an activation that a gate can take in."""
     if not isinstance(node, Node):
         return None
     if "reads_as" in node.meta:  # Whoever made the graph knows what this call does.
         return node.meta["reads_as"](node)
-    if (name := _name(node)) is None:
+    if node.target is functional.activation and node.kwargs.get("bias") is None:
+        return Op("activation", (node.kwargs["input"], node.kwargs["kind"]), {}, False)
+    if (name := spelling(node)) is None:
         return None
     args, kwargs = node.args, {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
     bare = name.strip("_")
@@ -63,7 +73,52 @@ def op_of(node: object) -> Op | None:
     return Op(_SYNONYMS.get(name, name), args, kwargs, bool(kwargs.pop("inplace", 0)) or in_place)
 
 
-def _name(node: Node) -> str | None:
+def works_in_place(node: object) -> bool:
+    return (op := op_of(node)) is not None and op.in_place
+
+
+def bind(node: object, name: str, required: str, **optional: Any) -> Any:
+    """The arguments by name, if the node calls that op with these parameters and no others.
+
+    So `up.add(2, other)` and `torch.add(a, b, alpha=2)` are no `bind(node, "add", "input other")`.
+    """
+    op, names = op_of(node), [*required.split(), *optional]
+    if op is None or op.name != name or len(op.args) > len(names):
+        return None
+    given = optional | dict(zip(names, op.args, strict=False)) | op.kwargs
+    return SimpleNamespace(**given) if given.keys() == set(names) else None
+
+
+def channel_norm_arguments(node: Node) -> dict[str, Any] | None:
+    """Those of one of torch's channel norms, under the names that warpnorm's has for them too."""
+    op = op_of(node)
+    if op is None or op.name not in ("group_norm", "batch_norm", "instance_norm", "weight_norm"):
+        return None
+    if node.target is getattr(torch.nn.functional, op.name, None):
+        names = list(inspect.signature(node.target).parameters)  # type: ignore[arg-type]
+    else:  # torch's own has them in another order.
+        names = [argument.name for argument in schemas_of(spelling(node))[0].arguments]
+    arguments = dict(zip(names, op.args, strict=False)) | op.kwargs
+    return {key: value for key, value in arguments.items() if key != "cudnn_enabled"}
+
+
+class Schema(NamedTuple):
+    arguments: list[torch.Argument]
+    tags: list[torch.Tag]
+
+
+@cache
+def schemas_of(name: str | None) -> list[Schema]:
+    """Those of the ATen ops of that name."""
+    packet = getattr(torch.ops.aten, name or "", None)
+    if not hasattr(packet, "overloads"):
+        return []
+    overloads = (getattr(packet, each) for each in packet.overloads())
+    return [Schema(parameters_of(op), op.tags) for op in overloads]
+
+
+def spelling(node: Node) -> str | None:
+    """The name that the node calls, if that is torch's."""
     target: Any = node.target
     if node.op == "call_method":
         return str(target)

@@ -1,21 +1,66 @@
 """What is known of a node's value, from the fake tensor that its tracer left on it."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from warpnorm._tensors import is_ordinary
+from warpnorm._tensors import is_ordinary, tensors_in
 from warpnorm._torch_internals import FakeTensor
 
 HALVES = (torch.bfloat16, torch.float16)
 _FAMILIES = (*({torch.float32, half} for half in HALVES), {torch.float64})
 
 
+class Saved(IntEnum):
+    """When code saves a tensor for backward."""
+
+    NEVER = 0
+    WITH_GRADIENTS = 1  # If all its full-size operands need one.
+    ALWAYS = 2
+
+
+@dataclass
+class Notes:
+    """What the rewriter has learnt of a node."""
+
+    is_reshaped: bool = False  # A later op changed its fake in place.
+    has_doubtful_strides: bool = False
+    # Of a fused node:
+    own_orders: list[list[int]] = field(default_factory=list)  # Of each result, in memory.
+    saved: dict[int | None, Saved] = field(default_factory=dict)  # By the code that it replaced.
+    copies: dict[str, Saved] = field(default_factory=dict)  # The arguments that it must not save.
+
+
+def notes(node: Node) -> Notes:
+    if "warpnorm" not in node.meta:
+        node.meta["warpnorm"] = Notes()
+    return node.meta["warpnorm"]
+
+
 def example(node: object) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def tensors_of(node: object) -> list[Tensor]:
+    """Its value if that is a tensor, or else those in it."""
+    return list(tensors_in(example(node)))
+
+
+def storages_of(node: object) -> set[int | None]:
+    """None stands for that of a sparse tensor or one within vmap, which cannot be seen."""
+    return {_storage(tensor) for tensor in tensors_of(node)}
+
+
+def _storage(tensor: Tensor) -> int | None:
+    try:
+        return id(tensor.untyped_storage())
+    except NotImplementedError:
+        return None
 
 
 def is_float_tensor(node: object) -> bool:
@@ -61,6 +106,15 @@ def broadcasts_by_row(node: Node, whole: Node) -> bool:
 def hint(number: Any) -> Any:
     """The value of a symbolic number in the traced call, if that is known. It adds no guard."""
     return number if isinstance(number, (int, float)) else number.node.hint
+
+
+def symbols_in(number: Any) -> set[Any]:
+    return set() if isinstance(number, (int, float)) else number.node.expr.free_symbols
+
+
+def is_constant(number: Any) -> bool:
+    """Whether its value is known, and depends on no size that may change."""
+    return hint(number) is not None and not any(each.is_integer for each in symbols_in(number))
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -18,6 +18,7 @@ CALLS = (
     channels.channel_norm,
     channels.batch_norm_then_add,
     channels.norm_then_activation,
+    channels.block_end,
     channels.permuted_row_norm,
     gated_norms.gated_norm,
     gates.glu,
@@ -28,3 +29,5 @@ CALLS = (
     rows.add_then_norm,
     quantized.norm_then_quantize,
 )
+# These apply only where they are asked for.
+OPTIONAL = (channels.block_end,)

@@ -6,40 +6,23 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from warpnorm import functional
+from warpnorm import _recomputing, functional
+from warpnorm._fusing.effects import STATISTICS
 from warpnorm._fusing.fusion import Declined, Derived, Fusion
 from warpnorm._fusing.operands import addends, normalized_dims, only_reader, whole_weight
 from warpnorm._fusing.sites import Site
-from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._fusing.spellings import bind, channel_norm_arguments, is_fused, op_of
 from warpnorm._fusing.values import example, inverse, is_float_tensor
 
-_STATISTICS = ("running_mean", "running_var")
-_MODE = ("momentum", "eps", "cudnn_enabled")
-# The parameters of torch.nn.functional's function, and of torch's own.
-_CHANNEL_NORMS: dict[str, Any] = {
-    "group_norm": 2 * [("input", "num_groups", "weight", "bias", "eps", "cudnn_enabled")],
-    "batch_norm": [
-        ("input", *_STATISTICS, "weight", "bias", "training", *_MODE),
-        ("input", "weight", "bias", *_STATISTICS, "training", *_MODE),
-    ],
-    "instance_norm": [
-        ("input", *_STATISTICS, "weight", "bias", "use_input_stats", *_MODE),
-        ("input", "weight", "bias", *_STATISTICS, "use_input_stats", *_MODE),
-    ],
-    "weight_norm": 2 * [("v", "g", "dim")],
-}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def channel_norm(node: Node) -> Fusion | None:
     """One of torch's functions."""
-    op = op_of(node)
-    if op is None or op.name not in _CHANNEL_NORMS:
+    op, arguments = op_of(node), channel_norm_arguments(node)
+    if op is None or arguments is None:
         return None
-    names = _CHANNEL_NORMS[op.name][node.target is not getattr(torch.nn.functional, op.name, None)]
-    arguments = dict(zip(names, op.args, strict=False)) | op.kwargs
-    arguments.pop("cudnn_enabled", None)
-    if any(getattr(example(arguments.get(name)), "requires_grad", 0) for name in _STATISTICS):
+    if any(getattr(example(arguments.get(name)), "requires_grad", 0) for name in STATISTICS):
         raise Declined("has running statistics that require a gradient")
     return Fusion(getattr(functional, op.name), arguments, [node])
 
@@ -78,12 +61,10 @@ def batch_norm_then_add(node: Node) -> Fusion | None:
 
 def norm_then_activation(node: Node) -> Fusion | None:
     """`kind(norm(input))`"""
-    norm: Any
-    kind: Any
-    if (op := op_of(node)) and op.name == "relu":
-        norm, kind = op.input, "relu"
-    elif node.target is functional.activation and node.kwargs.get("bias") is None:
-        norm, kind = node.kwargs["input"], node.kwargs["kind"]
+    if relu := bind(node, "relu", "input"):
+        norm, kind = relu.input, "relu"
+    elif is_fused(node) and (activation := bind(node, "activation", "input kind")):
+        norm, kind = activation.input, activation.kind
     else:
         return None
     if not is_channel_norm(norm) or norm.kwargs.get("activation") is not None:
@@ -91,6 +72,24 @@ def norm_then_activation(node: Node) -> Fusion | None:
     if kind not in ("relu", "gelu", "silu"):
         return None
     return Fusion(norm.target, norm.kwargs | {"activation": kind}, [node], [norm])
+
+
+def block_end(node: Node) -> Fusion | None:
+    """`relu(norm(input) + shortcut)`, where the norm took in no sum. Only `recompute` gains."""
+    if not (relu := bind(node, "relu", "input")) or not (terms := addends(relu.input)):
+        return None
+    dtype = torch.promote_types(*(example(term).dtype for term in terms))
+    if not any(map(is_channel_norm, terms)) or example(node).dtype != dtype:
+        return None
+    return Fusion(end_block, {"input": terms[0], "residual": terms[1]}, [node], [relu.input])
+
+
+def end_block(input: Tensor, residual: Tensor) -> Tensor:
+    return _recomputing.remakeable(_relu_of_sum, input, residual)
+
+
+def _relu_of_sum(input: Tensor, residual: Tensor) -> Tensor:
+    return (input + residual).relu_()
 
 
 def is_channel_norm(node: Any) -> bool:

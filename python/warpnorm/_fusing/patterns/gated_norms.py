@@ -15,17 +15,20 @@ from warpnorm._fusing.fusion import Derived, Fusion
 from warpnorm._fusing.operands import (
     normalized_dims,
     normalized_shape,
-    number,
     only_reader,
     uncast,
     whole_weight,
 )
 from warpnorm._fusing.patterns.gates import is_bare_gate
-from warpnorm._fusing.spellings import op_of
-from warpnorm._fusing.values import HALVES, example, is_float_tensor, same_shape, same_sizes
-
-_RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"}
-_RESHAPES |= {"squeeze", "unsqueeze"}
+from warpnorm._fusing.spellings import RESHAPES, bind, op_of
+from warpnorm._fusing.values import (
+    HALVES,
+    example,
+    hint,
+    is_float_tensor,
+    same_shape,
+    same_sizes,
+)
 
 
 def gated_norm(norm: Node) -> Fusion | None:
@@ -75,8 +78,9 @@ def _scaling(norm: Node, after: list[Node], input: Node, fusion: Fusion) -> dict
     weight, rounds = whole_weight(norm), bool(norm.kwargs.get("round_before_scale"))
     width, group = example(input).size(-1), example(norm).size(-1)
     if not same_shape(norm, input):
-        whole, part = (int(number(size, fusion.numbers)) for size in (width, group))
-        if not 0 < part <= whole or whole % part or len(dims) > 1:
+        whole, part = hint(width), hint(group)
+        fusion.numbers += [width, group]
+        if whole is None or part is None or not 0 < part <= whole or whole % part or len(dims) > 1:
             return None
         groups = whole // part
         if weight is not None and groups > 1:  # All the groups share it.
@@ -131,17 +135,16 @@ def _is_cast(node: Any, source: Node) -> bool:
 
 def _is_reshape(node: Node, source: Any) -> bool:
     op = op_of(node)
-    if not (op and op.name in _RESHAPES and op.input is source and not op.in_place):
+    if not (op and op.name in RESHAPES and op.input is source and not op.in_place):
         return False
     return is_float_tensor(source) and example(node).dtype == example(source).dtype
 
 
 def _weight_of(node: Node, source: Node) -> Node | None:
     """The other factor, if the node multiplies by one that spans whole dimensions at the end."""
-    op = op_of(node)
-    if not (op and op.name == "mul" and len(op.args) == 2 and same_shape(node, source)):
+    if not ((product := bind(node, "mul", "input other")) and same_shape(node, source)):
         return None
-    weight = op.args[op.args[0] is source]
+    weight = product.other if product.input is source else product.input
     if weight is source or not is_float_tensor(weight):
         return None
     shape = example(source).shape

@@ -13,7 +13,7 @@ from warpnorm._fusing import formulas
 from warpnorm._fusing.fusion import Derived, Fusion
 from warpnorm._fusing.operands import uncast, unclamp, without_offset
 from warpnorm._fusing.sites import Site
-from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.spellings import bind, is_fused, op_of
 from warpnorm._fusing.values import HALVES, example, is_float_tensor, same_shape, same_sizes
 from warpnorm._torch_internals import base_of
 
@@ -34,7 +34,8 @@ def kind_of(site: Site, up: Node | None = None) -> str | None:
 def activation(site: Site) -> Fusion | None:
     """`kind(x)`"""
     kind = kind_of(site)
-    if kind in (None, *ONLY_IN_GATES) or any("reads_as" in step.meta for step in site.steps):
+    is_one_call = any(is_fused(step) or "reads_as" in step.meta for step in site.steps)
+    if kind in (None, *ONLY_IN_GATES) or is_one_call:
         return None
     input: Any = site.input
     if example(input).dtype != (dtype := example(site.root).dtype):
@@ -69,11 +70,9 @@ def _is_function_of(node: Node, x: Node, depth: int = 5) -> bool:
 
 def glu(node: Node) -> Fusion | None:
     """torch's function, whose gate is the second half."""
-    op = op_of(node)
-    if op is None or op.name != "glu" or not is_float_tensor(op.input):
+    if not (given := bind(node, "glu", "input", dim=-1)) or not is_float_tensor(given.input):
         return None
-    dim = op.args[1] if len(op.args) > 1 else op.kwargs.get("dim", -1)
-    halves = Derived(Tensor.chunk, (op.input, 2, dim))
+    halves = Derived(Tensor.chunk, (given.input, 2, given.dim))
     up, gate = (Derived(operator.getitem, (halves, index)) for index in (0, 1))
     return Fusion(functional.gated_activation, {"gate": gate, "up": up, "kind": "sigmoid"}, [node])
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from warpnorm import functional
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.operands import normalized_dims, number, uncast, unclamp
-from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.spellings import bind, op_of
 from warpnorm._fusing.values import example, is_float_tensor
 from warpnorm._tensors import is_in_memory
 
@@ -30,12 +30,10 @@ def norm_then_quantize(node: Node) -> Fusion | None:
         return None
     fusion = Fusion(functional.quantized_rms_norm, {}, [node])
     quotient = _before_rounding(cast.input, largest, dtype, fusion)
-    divide = op_of(quotient)
-    if not divide or divide.name != "div" or divide.kwargs or len(divide.args) != 2:
+    divide = bind(quotient, "div", "input other")
+    if not (divide and is_float_tensor(divide.input) and is_float_tensor(divide.other)):
         return None
-    if not all(map(is_float_tensor, divide.args)):
-        return None
-    normed, scale = uncast(divide.args[0], fusion.steps), divide.args[1]
+    normed, scale = uncast(divide.input, fusion.steps), divide.other
     scaled, floor = _scaled_from(scale, largest, fusion) or (None, 0.0)
     if example(scale).dtype != torch.float32 or scaled is not normed:
         return None
@@ -94,8 +92,7 @@ def _before_rounding(node: Node, largest: int, dtype: torch.dtype, fusion: Fusio
         node, low, high = unclamp(node, fusion.steps, fusion.numbers)
         if (low is not None and low > -largest) or (high is not None and high < largest):
             return None
-        op = op_of(node)
-        if not (op and op.name == "round" and len(op.args) == 1 and not op.kwargs):
+        if not (op := bind(node, "round", "input")):
             return node if rounds != dtype.is_floating_point else None
         fusion.steps.append(node)
         node, rounds = op.input, True
@@ -105,17 +102,17 @@ def _scaled_from(scale: Node, largest: int, fusion: Fusion) -> tuple[Node, float
     """The `y` of `y.abs().amax(-1, True) / largest`, and the least that clamps let that be."""
     passed: list[Node] = []
     node, floor, ceiling = unclamp(scale, passed, fusion.numbers)
-    op = op_of(node)
-    if ceiling is not None or not op or op.name not in ("div", "mul") or op.kwargs:
+    divide = bind(node, "div", "input other")
+    if ceiling is not None or not (op := divide or bind(node, "mul", "input other")):
         return None
-    factor = number(op.args[1], fusion.numbers)
-    if not math.isclose(factor, largest if op.name == "div" else 1 / largest, rel_tol=1e-7):
+    factor = number(op.other, fusion.numbers)
+    if not math.isclose(factor, largest if divide else 1 / largest, rel_tol=1e-7):
         return None
     passed.append(node)
     peak, peak_floor, ceiling = unclamp(op.input, passed, fusion.numbers)
     magnitudes = _row_maximum_of(uncast(peak, passed), passed)
-    op = op_of(magnitudes := magnitudes and uncast(magnitudes, passed))
-    if ceiling is not None or not op or op.name != "abs":
+    op = bind(magnitudes := magnitudes and uncast(magnitudes, passed), "abs", "input")
+    if ceiling is not None or not op:
         return None
     fusion.steps += [*passed, magnitudes]  # type: ignore[list-item]
     return uncast(op.input, fusion.steps), max(floor or 0.0, (peak_floor or 0.0) / largest)
@@ -125,14 +122,11 @@ def _row_maximum_of(node: Node, passed: list[Node]) -> Node | None:
     op, name = op_of(node), "amax"
     if op and (op.name, *op.args[1:]) in (("getitem", 0), ("getattr", "values")):
         passed.append(node)
-        node, op, name = op.input, op_of(op.input), "max"
+        node, name = op.input, "max"
         passed += (user for user in node.users if not user.users)  # The indices.
-    if not op or op.name != name or not is_float_tensor(op.input):
+    given = bind(node, name, "input dim", keepdim=False)
+    if not (given and given.keepdim and is_float_tensor(given.input)):
         return None
-    given = dict(zip(("input", "dim", "keepdim"), op.args, strict=False)) | op.kwargs
-    dim = given.get("dim")
-    dims = list(dim) if isinstance(dim, (list, tuple)) else [dim]
+    dims = list(given.dim) if isinstance(given.dim, (list, tuple)) else [given.dim]
     passed.append(node)
-    return (
-        op.input if given.get("keepdim") and dims in ([-1], [example(op.input).ndim - 1]) else None
-    )
+    return given.input if dims in ([-1], [example(given.input).ndim - 1]) else None

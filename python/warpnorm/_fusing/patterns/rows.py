@@ -23,7 +23,7 @@ from warpnorm._fusing.operands import (
     without_offset,
 )
 from warpnorm._fusing.sites import Site
-from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._fusing.spellings import bind, is_fused, op_of
 from warpnorm._fusing.values import (
     HALVES,
     broadcasts_by_row,
@@ -34,7 +34,6 @@ from warpnorm._fusing.values import (
 )
 
 _VIEWS = ("getitem", "unsqueeze", "view", "reshape", "expand", "expand_as")
-_WATCH_GRADIENT = ("register_hook", "retain_grad")
 
 
 class _Norm(NamedTuple):
@@ -184,14 +183,12 @@ def dropout_add_then_norm(node: Node) -> Fusion | None:
     """`norm(dropout(input) + residual)`. The op drops other elements than torch would."""
     for dropped, residual in permutations(_terms(node) or (), 2):
         # The residual may come from a dropout too, as the embeddings do.
-        if (op := op_of(dropped)) is None or op.name != "dropout" or not only_reader(dropped):
+        dropout = bind(dropped, "dropout", "input", p=0.5, training=True)
+        if not dropout or dropout.training is not True or not only_reader(dropped):
             continue
-        given = dict(zip(("input", "p", "training"), op.args, strict=False)) | op.kwargs
         assumed: list[Any] = []
-        rate = number(given.get("p", 0.5), assumed)
-        if given.get("training", given.get("train", True)) is not True or not 0 < rate < 1:
-            continue
-        if fusion := _after_add(node, op.input, residual):
+        rate = number(dropout.p, assumed)
+        if 0 < rate < 1 and (fusion := _after_add(node, dropout.input, residual)):
             fusion.arguments["dropout"] = rate
             fusion.steps, fusion.numbers = [dropped], assumed
             return fusion
@@ -205,10 +202,6 @@ def _terms(norm: Node) -> tuple[Node, ...] | None:
 
 def _after_add(norm: Node, input: Node, residual: Node) -> Fusion | None:
     summed: Any = norm.kwargs["input"]
-    # The fused op's `summed` is no ancestor of its norm, so its own gradient lacks the norm's part.
-    is_seen = any(user.op == "output" or user.target in _WATCH_GRADIENT for user in summed.users)
-    if is_seen and example(summed).requires_grad:
-        raise Declined("follows a sum whose gradient may be asked for")
     in_play: list[torch.dtype] = [
         example(each).dtype for each in (norm, *norm.all_input_nodes) if is_float_tensor(each)
     ]

@@ -1,0 +1,78 @@
+"""Readies a graph for the patterns. Nothing here changes what the graph computes."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from warpnorm import functional
+from warpnorm._fusing.effects import reshaped_by
+from warpnorm._fusing.formulas import ELEMENTWISE, GELU_KINDS
+from warpnorm._fusing.layouts import doubt_strides
+from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.values import (
+    example,
+    is_constant,
+    is_float_tensor,
+    is_guess,
+    notes,
+    same_shape,
+)
+from warpnorm._torch_internals import parameters_of
+
+_KEEP_SHAPE = {*ELEMENTWISE, "cast"} - {"getitem"}
+
+
+def prepare(graph: Graph) -> None:
+    for node in graph.nodes:
+        _respell_own_op(node)
+    _note_reshaped(graph)
+    doubt_strides(graph)
+    _ask_sizes_earlier(graph)
+
+
+def _respell_own_op(node: Node) -> None:
+    """Writes a call of a warpnorm op as the patterns write theirs, so that they can build on it."""
+    packet = getattr(node.target, "overloadpacket", node.target)
+    name = getattr(packet, "__name__", "")
+    if name not in functional.__all__ or packet is not getattr(torch.ops.warpnorm, name):
+        return
+    names = (argument.name for argument in parameters_of(packet.default))
+    arguments: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
+    for key, value in arguments.items():
+        # Tracing the op has fixed its symbolic floats already.
+        if isinstance(number := example(value), torch.SymFloat) and is_constant(number):
+            arguments[key] = float(number)
+    if name in ("silu", "gelu", "relu"):
+        kind = GELU_KINDS[str(arguments.pop("approximate", "none"))] if name == "gelu" else name
+        name, arguments["kind"] = "activation", kind
+    node.target, node.args, node.kwargs = getattr(functional, name), (), arguments
+    node.meta["fused"] = False  # Not by a pattern.
+
+
+def _note_reshaped(graph: Graph) -> None:
+    """`h.squeeze_(0)` changes the very fake that the earlier nodes of `h` hold."""
+    changed = {id(example(value)) for node in graph.nodes for value in reshaped_by(node)}
+    for node in graph.nodes if changed else ():
+        notes(node).is_reshaped = example(node) is not None and id(example(node)) in changed
+
+
+def _ask_sizes_earlier(graph: Graph) -> None:
+    """Asks the first tensor that had the size, so that the steps since then can be merged."""
+    first: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if (op := op_of(node)) is None:
+            continue
+        if op.name == "size" or (op.name, *op.args[1:]) == ("getattr", "shape"):
+            if op.input in first:
+                node.replace_input_with(op.input, first[op.input])
+        elif op.name in _KEEP_SHAPE and _has_known_shape(node):
+            sources = (
+                x for x in node.all_input_nodes if is_float_tensor(x) and same_shape(x, node)
+            )
+            if (source := next(sources, None)) and not notes(source).is_reshaped:
+                first[node] = first.get(source, source)
+
+
+def _has_known_shape(node: Node) -> bool:
+    return is_float_tensor(node) and not is_guess(node) and not notes(node).is_reshaped

@@ -1,0 +1,96 @@
+"""Keeps a fused op from saving for backward a tensor that the code it replaces did not save.
+
+    wide = x.float()                                   saves the copy, so `x` is free to change
+    y = wide * wide.square().mean(-1, True).rsqrt()    `rms_norm(x)` would save `x` itself
+    x += y                                             and autograd would then refuse backward
+
+An inference tensor cannot be saved at all. Where either can happen, the op is given a copy. That
+takes no more memory than the original did.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from warpnorm import functional
+from warpnorm._fusing.dataflow import Dataflow
+from warpnorm._fusing.effects import STATISTICS
+from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._fusing.values import HALVES, Saved, example, notes, storages_of, tensors_of
+
+# The operands that change from call to call. An optimiser's step is refused by every other layer.
+_ACTIVATIONS = ("input", "residual", "gate", "up", "scale", "shift")
+_SUMS = (functional.add_layer_norm, functional.add_rms_norm)  # They save the sum, not its terms.
+_NORMS = {"layer_norm", "batch_norm", "group_norm", "instance_norm"}
+_CURVED = {"pow", "square", "silu", "gelu", "erf", "glu", "clamp", "clamp_min", "clamp_max"}
+_CURVED |= {"var", "std", "var_mean", "norm", "vector_norm", "normalize"}
+
+
+def saved_by(merged: Iterable[Node]) -> dict[int | None, Saved]:
+    """When these nodes save each storage that they read."""
+    merged = set(merged)
+    found: dict[int | None, Saved] = {}
+    for node in merged:
+        own = {s: _when(node, x, merged) for x in node.all_input_nodes for s in storages_of(x)}
+        for storage, when in (notes(node).saved or own).items():
+            found[storage] = max(when, found.get(storage, Saved.NEVER))
+    return found
+
+
+def _when(node: Node, operand: Node, merged: set[Node]) -> Saved:
+    if is_fused(node):  # The user's own call, or that of a patched module.
+        return Saved.WITH_GRADIENTS
+    op = op_of(node)
+    if op is None or op.in_place or "reads_as" in node.meta:
+        return Saved.NEVER
+    if op.name in _NORMS:
+        return Saved.ALWAYS
+    if op.name == "rms_norm":  # It may widen first.
+        saves = example(operand).dtype not in HALVES
+    else:  # A product saves one factor for the gradient of the other.
+        others = [x for x in op.args if x is not operand] or [node]
+        saves = op.name in _CURVED or (op.name in ("mul", "div") and others[0] in merged)
+    return Saved.WITH_GRADIENTS if saves else Saved.NEVER
+
+
+def plan_copies(node: Node, flow: Dataflow) -> None:
+    """Notes which operands `runnable` has to copy, and when the original saved them."""
+    if not any(result.requires_grad for result in tensors_of(node)):
+        return
+    saved = notes(node).saved or saved_by([node])
+    operands = {key: x for key, x in node.kwargs.items() if isinstance(x, Node) and tensors_of(x)}
+    # With one operand, the op saves nothing unless that one needs a gradient.
+    enough = Saved.ALWAYS if len(operands) > 1 else Saved.WITH_GRADIENTS
+    for key, operand in operands.items():
+        if key in STATISTICS or (node.target in _SUMS and key in ("input", "residual")):
+            continue
+        if flow.is_written_after(operand, node):
+            notes(node).copies[key] = Saved.NEVER
+        elif key in _ACTIVATIONS and flow.is_exposed(operand):
+            when = min(saved.get(storage, Saved.NEVER) for storage in storages_of(operand))
+            if when < enough:
+                notes(node).copies[key] = when
+
+
+def runnable(node: Node) -> Callable[..., Any]:
+    """What to call for a fused node, where no compiler decides what is saved."""
+    function: Any = node.target
+    if not (copies := notes(node).copies):
+        return function
+    always = [key for key, when in copies.items() if when is Saved.NEVER]
+    activations = [key for key in _ACTIVATIONS if node.kwargs.get(key) is not None]
+
+    @wraps(function)
+    def on_copies(**arguments: Any) -> Any:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            if all(arguments[key].requires_grad for key in activations):
+                arguments |= {key: arguments[key].clone() for key in always}
+            elif any(isinstance(x, Tensor) and x.requires_grad for x in arguments.values()):
+                arguments |= {key: arguments[key].clone() for key in copies}
+        return function(**arguments)
+
+    return on_copies
