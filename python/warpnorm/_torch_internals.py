@@ -65,6 +65,9 @@ to_copy = torch.ops.aten._to_copy.default  # Every cast, as a dispatch mode sees
 # Models call these, so `patch` must know them: torch's weight_norm the first, and timm the second.
 weight_norm, assert_that = torch._weight_norm, torch._assert
 
+# It takes a quarter of the time of the public question, which has to parse a device's name.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
 # ---- Autograd, which has public ways to set these things and none to read them ----
 
 

@@ -1,10 +1,14 @@
 """Moves an existing model onto the fused ops, with the patterns of `_fusing`.
 
-sandbox, recorder   a module's forward as a graph, and the guards under which it is that graph
-calls, plans        the graph fused and compiled, for one kind of call
-guesses             fusions on what is not known until the call, which checks
-forward, wrapping   what is installed on a module, by `patch` and by others
-survey, report      what `patch` finds, and says
+A model goes through these in order:
+
+report, survey       which modules to patch, and why not the others
+forward              what is installed on each, and what pickles of it need
+calls, plans         a kind of call, and the function that serves it, which is made by:
+bytecode, language   the instructions that a forward may have, and the values that they may meet
+recorder             its torch calls as a graph, and the guards under which it is that graph
+children             what fusing the graph may assume of children, and how each call checks that
+source               the result as Python
 """
 
 from collections.abc import Iterable
@@ -12,9 +16,9 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.forward import Patch, has_own_train, install, patch_of, uninstall
 from warpnorm._patching.report import PatchReport, examine
-from warpnorm._patching.wrapping import is_wrapped
 
 _Exclusion = str | type[nn.Module] | nn.Module
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from warpnorm._fusing.values import inverse
 from warpnorm._tensors import ORDINARY_TYPES, is_ordinary
+from warpnorm._torch_internals import is_any_autocast_enabled
 
 # Even, so that they can be halved, and otherwise unlike each other and any real width.
 MADE_UP_SIZES = [2 * prime for prime in (419, 421, 431, 433, 439, 443)]
@@ -25,6 +26,7 @@ class Call(NamedTuple):
 
     device: torch.device
     autocast: torch.dtype | None
+    grad: bool
     arguments: tuple[tuple[int | str, Any], ...]  # A position or keyword; a Layout or a constant.
 
     @property
@@ -50,7 +52,9 @@ def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, .
         elif not (value is None or isinstance(value, (bool, str, torch.dtype))):
             return None
         arguments.append((key, value))
-    return None if first is None else (first.device, _autocast(first.device), tuple(arguments))
+    if first is None:
+        return None
+    return first.device, autocast_dtype(first.device), torch.is_grad_enabled(), tuple(arguments)
 
 
 def _same_shape(left: Tensor, right: Tensor) -> bool:
@@ -58,7 +62,7 @@ def _same_shape(left: Tensor, right: Tensor) -> bool:
     return True if left.shape == right.shape else False  # noqa: SIM210
 
 
-def _autocast(device: torch.device) -> torch.dtype | None:
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
@@ -81,7 +85,7 @@ def typical_call(order: tuple[int, ...], alike: bool, count: int, *owners: nn.Mo
     dtype = like.dtype if like is not None and like.itemsize > 1 else torch.float32
     device = like.device if like is not None and like.is_cuda else torch.device("cpu")
     layouts = ((dtype, order, alike or index == 0) for index in range(count))
-    return Call(device, _autocast(device), tuple(enumerate(layouts)))
+    return Call(device, autocast_dtype(device), torch.is_grad_enabled(), tuple(enumerate(layouts)))
 
 
 def source_of(key: int | str) -> str:
@@ -92,12 +96,13 @@ def guards_of(call: Call, name: Callable[[Any], str]) -> Iterator[str]:
     """Python expressions that hold for just such a call. They name its first tensor `x`."""
     positional = sum(isinstance(key, int) for key, _ in call.arguments)
     yield f"len(args) == {positional} and len(kwargs) == {len(call.arguments) - positional}"
+    yield f"{name(torch.is_grad_enabled)}() is {call.grad}"
     kind, t = call.device.type, "x"
     enabled = f"{name(torch.is_autocast_enabled)}({kind!r})"
     if call.autocast:
         yield f"{enabled} and {name(torch.get_autocast_dtype)}({kind!r}) is {name(call.autocast)}"
     else:
-        yield f"not {enabled}"
+        yield f"not ({name(is_any_autocast_enabled)}() and {enabled})"
     for key, value in call.arguments:
         if key not in call.layouts:
             yield f"type({source_of(key)}) is {name(type(value))}"

@@ -1,7 +1,12 @@
-"""A patched module has a `forward` of its own. Its class and everything else stay as they were."""
+"""A patched module has a `forward` of its own. Its class and everything else stay as they were.
+
+All that users' pickles name is in this file, and cannot be moved or renamed: `new_patched`, and
+`Patch` with its first three arguments and the methods that `install` puts on a module.
+"""
 
 import copyreg
 import inspect
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,21 +20,30 @@ from torch.compiler import is_dynamo_compiling
 from warpnorm import _recomputing
 from warpnorm._native import bindings
 from warpnorm._patching.calls import Call, describe_call
-from warpnorm._patching.plans import plan_for
-from warpnorm._patching.wrapping import is_wrapped
-from warpnorm._torch_internals import REPLICATE, constant_when_compiled, while_compiling
+from warpnorm._patching.children import is_wrapped
+from warpnorm._patching.plans import Plan, known_plan, plan_for
+from warpnorm._torch_internals import (
+    REPLICATE,
+    constant_when_compiled,
+    is_in_backward,
+    while_compiling,
+)
+
+# Pickles from release 0.1.0 look for `new_patched` there.
+sys.modules["warpnorm._patching.subclass"] = sys.modules[__name__]
+
+# A trace takes milliseconds. After this many, a module gets one only for every so many calls.
+_PATIENCE = 64
 
 
 class Patch:
-    """What `patch` adds to a module. It holds the module weakly, so `del model` frees at once.
-
-    Users' pickles name this class and its methods, so none can be moved or renamed.
-    """
+    """What `patch` adds to a module. It holds the module weakly, so `del model` frees at once."""
 
     def __init__(self, module: nn.Module, fuses: bool = True, recomputes: bool = False) -> None:
         self.module: Any = weakref.ref(module)
         self.fuses, self.recomputes = fuses, recomputes
         self.run: Callable[..., Any] = _unplanned  # The plan that served the last call.
+        self.misses = 0  # The calls for which there was no plan.
         _patches.add(self)
 
     def __reduce__(self) -> Any:
@@ -44,11 +58,19 @@ class Patch:
         if (module := self.module()) is None:
             raise ReferenceError("a patched forward was called after its module had been deleted")
         call = describe_call(args, kwargs) if self.fuses and not bindings.is_tracing() else None
-        if plan := call and plan_for(module, Call(*call)):
+        if plan := call and self._plan(module, Call(*call)):
             self.run = plan.run
             if (result := plan.run(module, args, kwargs)) is not NotImplemented:
                 return result
         return _stock(module, args, kwargs)
+
+    def _plan(self, module: nn.Module, call: Call) -> Plan | None:
+        if plan := known_plan(module, call):
+            return plan
+        self.misses += 1
+        # In backward, a checkpoint repeats a call, which must save what it saved before.
+        is_due = self.misses % _PATIENCE == 0 and not is_in_backward()
+        return plan_for(module, call) if self.misses <= _PATIENCE or is_due else None
 
     def put_in_place(self) -> None:
         if (self.fuses or self.recomputes) and not is_wrapped(self.module()):
@@ -149,7 +171,6 @@ def uninstall(module: nn.Module) -> None:
 
 
 def new_patched(original: type, fuses: bool = True, recomputes: bool = False) -> nn.Module:
-    """Users' pickles name this function."""
     return install(object.__new__(original), fuses, recomputes)
 
 
@@ -163,7 +184,9 @@ _names: dict[Any, set[str]] = defaultdict(set)
 def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if (call := describe_call(args, kwargs)) is not None:
         for name in _name_plans(type(module), *call):
-            if (result := getattr(_named_plans, name)(module, args, kwargs)) is not NotImplemented:
+            # To ask whether this is one token would put a guard on a size.
+            result = getattr(_named_plans, name)(module, args, kwargs, token_type=None)
+            if result is not NotImplemented:
                 while_compiling(_recomputing.mark_patched_call)
                 return result
     return _stock(module, args, kwargs)
@@ -177,7 +200,7 @@ def _name_plans(cls: type, *call: Any) -> tuple[str, ...]:
     """
     modules = [patch.module() for patch in list(_patches) if patch.fuses]
     plans = (plan_for(module, Call(*call)) for module in modules if type(module) is cls)  # type: ignore[arg-type]
-    runs = {f"run_{id(plan)}": plan.run for plan in plans if plan and plan.fused}
+    runs = {f"run_{id(plan)}": plan.run for plan in plans if plan.fused}
     vars(_named_plans).update(runs)
     # No name is forgotten: Dynamo may trace twice, and a module be collected in between.
     _names[cls, call].update(runs)

@@ -1,34 +1,47 @@
-"""A plan is a class's forward with the patterns applied, behind the guards of one kind of call."""
+"""A plan is a class's forward, recorded and fused for one kind of call. Llama's norm becomes:
+
+def run(module, args, kwargs):
+    if not (args[0] is a contiguous bf16 tensor and module.variance_epsilon == 1e-6 and ...):
+        return NotImplemented
+    if not args[0].size(2) == 4096:
+        return LlamaRMSNorm.forward(module, *args, **kwargs)
+    weight = module._parameters["weight"]
+    return rms_norm(args[0], weight.shape, weight, eps=1e-6, round_before_scale=True)
+"""
 
 import logging
+import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from warpnorm import functional
-from warpnorm._fusing import fuse
+from warpnorm._fusing import activation_kind, fuse
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import describe
 from warpnorm._fusing.operands import normalized_dims
-from warpnorm._fusing.patterns.quantized import QUANTIZERS
 from warpnorm._fusing.patterns.rows import dropout_add_then_norm
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example, is_guess
-from warpnorm._patching import calls, guesses
+from warpnorm._patching import calls, children
+from warpnorm._patching.bytecode import Refusal
 from warpnorm._patching.calls import Call
-from warpnorm._patching.recorder import NeedsSizes, Recorder, RowNorm, invoke
-from warpnorm._patching.sandbox import Refusal
-from warpnorm._torch_internals import FakeTensorMode, on_fake_tensors_only
-
-# Past this, a class gets no more plans: an attribute may change at every step.
-_MAX_PLANS = 512
+from warpnorm._patching.language import Language
+from warpnorm._patching.recorder import NeedsSizes, Recorder, as_argument, needing_grad
+from warpnorm._patching.source import invoke, statements
+from warpnorm._recomputing import saving_unseen
+from warpnorm._torch_internals import (
+    FakeTensorMode,
+    innermost_saved_tensors_hooks,
+    on_fake_tensors_only,
+)
 
 _SOURCE = """
 def fits(module):
@@ -37,179 +50,209 @@ def fits(module):
     except (AttributeError, KeyError):
         return False
 
-def run(module, args, kwargs):
+def run(module, args, kwargs, token_type=Tensor):
     try:
-        if not ({call_guards} and {module_guards}):
+        if not (is_token := {token_guards}) and not ({call_guards} and {module_guards}):
             return NotImplemented
     except (AttributeError, KeyError):
         return NotImplemented
-    if not ({size_guards}):
+    if is_token:
+        {unfused}
+    if not ({is_usable}):
         return type(module).forward(module, *args, **kwargs)
-    return forward(None, {operands})
+    {fused}
 """
+# On one token of up to so many values, torch's op is quicker than the fused one with its guards.
+_QUICKER_ON_A_TOKEN = {"silu": 2048, "group_norm": sys.maxsize, "batch_norm": sys.maxsize}
+
+
+class RowNorm(NamedTuple):
+    """What a module computes, if that is just a LayerNorm or an RMSNorm."""
+
+    name: str
+    dims: int
+    weight: str | None  # The names of its attributes.
+    bias: str | None
+    weight_offset: float
+    eps: float
+    dtype: torch.dtype  # Of the result.
+    sizes: dict[int, int]  # Those that it prescribes for its input, by dimension.
 
 
 @dataclass
 class Plan:
     fits: Callable[[nn.Module], bool]
-    run: Callable[[nn.Module, Any, Any], Any]  # NotImplemented if the guards fail.
+    run: Callable[..., Any]  # NotImplemented if the guards fail.
     fused: list[str] = field(default_factory=list)
     unfused: list[tuple[str, str]] = field(default_factory=list)  # Ops that remain, and why.
     refusal: str | None = None
-    inlined: Collection[str] = ()  # The children that it computes without calling them.
+    taken_in: Collection[str] = ()  # The children that it computes without calling them.
+    # What the whole module is, if its parent can take it in.
     row_norm: RowNorm | None = None
+    activation: str | None = None
 
 
-_plans: dict[tuple[type, Call], list[Plan]] = defaultdict(list)
+# The oldest go, since an attribute may change at every step.
+_plans: dict[tuple[type, Call], deque[Plan]] = defaultdict(lambda: deque(maxlen=256))
 _planning = threading.RLock()
 
 
-def plan_for(module: nn.Module, call: Call, *, always: bool = False) -> Plan | None:
-    plans = _plans[type(module), call]
-    plan = next((plan for plan in plans if plan.fits(module)), None)
-    if plan is None and (always or len(plans) < _MAX_PLANS):
-        with _planning, _isolated():
-            plans.append(plan := _make(module, call))
+def known_plan(module: nn.Module, call: Call) -> Plan | None:
+    return next((plan for plan in [*_plans[type(module), call]] if plan.fits(module)), None)
+
+
+def plan_for(module: nn.Module, call: Call) -> Plan:
+    if (plan := known_plan(module, call)) is None:
+        with _planning, _isolated(), torch.set_grad_enabled(call.grad):
+            _plans[type(module), call].append(plan := _make(module, call))
     return plan
 
 
 @contextmanager
 def _isolated() -> Iterator[None]:
-    """On fake tensors, unseen by the caller's modes and transforms, and with no log of errors."""
+    """On fake tensors, unseen by the caller's modes, hooks and transforms, logging no errors."""
     log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
     log.addFilter(quiet := lambda record: record.thread != thread)
+    unseen = saving_unseen() if innermost_saved_tensors_hooks() else nullcontext()
     try:
-        with on_fake_tensors_only():
+        with on_fake_tensors_only(), torch.inference_mode(False), unseen:
             yield
     finally:
         log.removeFilter(quiet)
 
 
 def _make(module: nn.Module, call: Call) -> Plan:
-    guards: dict[str, None] = {}
-    names: dict[str, Any] = {}
-    traced, refusal = None, None
-    guessed_sizes = deque(calls.fixed_sizes(module, len(call.first.order)))
-    while guessed_sizes:
-        fixed = guessed_sizes.popleft()
-        like = calls.made_up_tensor(call.first, call.device, fixed)
-        recorder = Recorder(like, fixed, _as_row_norm)
-        recorder.sandbox.guards, recorder.sandbox.names = guards, names
+    """Tries each guess at the input's sizes. If none fuses, the plan is the stock forward."""
+    recorder, traced, refusal = Recorder(_plan_of_child), None, None
+    guesses = deque(calls.fixed_sizes(module, len(call.first.order)))
+    while guesses:
+        fixed = guesses.popleft()
         try:
-            _record(recorder, module, _arguments(recorder, call, fixed))
+            _record(recorder, module, call, fixed)
             plan = _fused(recorder, call, fixed)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except NeedsSizes as need:
-            guessed_sizes.appendleft(fixed | need.args[0])
-            continue
+            guesses.appendleft(fixed | need.args[0])
         except Refusal as reason:  # No other guess would help.
             refusal = str(reason)
             break
         except Exception as error:
             refusal = refusal or f"cannot be traced ({error})".splitlines()[0]
-            continue
-        if plan.fused:
-            return plan
-        traced = traced or plan
-        if not plan.unfused:
-            break
-    stock = Plan(*_generate(recorder, call, None), refusal=refusal)
-    return replace(stock, unfused=traced.unfused, refusal=None) if traced else stock
+        else:
+            if plan.fused or plan.activation:
+                return plan
+            traced = traced or plan
+            if not plan.unfused:
+                break
+    fits, run = _compiled(recorder, call)
+    return Plan(fits, run, [], traced.unfused) if traced else Plan(fits, run, refusal=refusal)
 
 
-def _as_row_norm(child: nn.Module, input: Tensor) -> RowNorm | None:
+def _plan_of_child(child: nn.Module, input: Tensor) -> Plan | None:
+    """Only what could be an activation or a norm is looked into."""
+    has_matrix = any(nn.parameter.is_lazy(each) or each.ndim != 1 for each in child.parameters())
+    if has_matrix or [*child.children()] or type(child).__call__ is not nn.Module.__call__:
+        return None
     call = calls.describe_call((input,), {})
-    plan = plan_for(child, Call(*call)) if call else None
-    return plan.row_norm if plan else None
+    return plan_for(child, Call(*call)) if call else None
 
 
-def _arguments(recorder: Recorder, call: Call, fixed: dict[int, int]) -> dict[int | str, Any]:
-    arguments = dict(call.arguments)
+def _record(recorder: Recorder, module: nn.Module, call: Call, fixed: dict[int, int]) -> None:
+    language, arguments = Language(recorder, module), dict(call.arguments)
+    recorder.start(calls.made_up_tensor(call.first, call.device, fixed), fixed)
     for key, layout in call.layouts.items():
         value = calls.made_up_tensor(layout, call.device, fixed if layout.like_first else {})
-        arguments[key] = recorder.placeholder(calls.source_of(key), value)
-        arguments[key].node.meta["guessed"] = not layout.like_first
-    return arguments
-
-
-def _record(recorder: Recorder, module: nn.Module, arguments: dict[int | str, Any]) -> None:
+        arguments[key] = recorder.read(calls.source_of(key), needing_grad(value))
+        arguments[key].meta["guessed"] = not layout.like_first
     args = [value for key, value in arguments.items() if isinstance(key, int)]
     kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
-    result = recorder.sandbox.forward(module, "module")(*args, **kwargs)
-    if type(result) is not tuple and not isinstance(result, torch.fx.Proxy):
-        raise Refusal("returns neither a tensor nor a tuple")
-    recorder.graph.output(recorder.create_arg(result))
-    for node in recorder.graph.find_nodes(op="call_method", target="size"):
-        if not node.users:  # The rest of a shape, of which the code took a part.
+    with recorder.blocks:
+        recorder.graph.output(as_argument(language.forward(args, kwargs), leaves=True))
+    for node in [node for node in recorder.graph.nodes if not node.users]:
+        if node.target is invoke:
+            raise Refusal("calls a child for its effects alone")
+        if node.target == "size":  # The rest of a shape, of which the code took a part.
             recorder.graph.erase_node(node)
-    # The code may have tested such a result for None.
-    if any(node.target is invoke and not node.users for node in recorder.graph.nodes):
-        raise Refusal("does not use what a child returns")
 
 
 def _fused(recorder: Recorder, call: Call, fixed: dict[int, int]) -> Plan:
     def veto(fusion: Fusion) -> None:
-        if fusion.function in QUANTIZERS and recorder.sandbox.query(torch.is_grad_enabled):
-            raise Declined("quantises a value that may require a gradient")
-        guesses.veto(fusion)
+        if set(fusion.numbers) & set(calls.MADE_UP_SIZES):
+            raise Declined("holds at one width only")
+        children.veto(fusion)
 
-    guesses.keep_originals(recorder.graph)
+    graph = recorder.graph
+    input = next(iter(graph.nodes))
+    # A parent checks the type of what it passes, and no more.
+    activation = None if fixed or recorder.asked - {"dtype"} else activation_kind(graph, input)
+    original = children.keep_originals(graph)
     outcome = fuse(
-        recorder.graph, without=[dropout_add_then_norm], veto=veto, any_layout=_keeps_own_layout
+        graph,
+        without=[dropout_add_then_norm],
+        veto=veto,
+        any_layout=lambda fused: any(map(is_guess, fused.all_input_nodes)),
     )
-    for node in recorder.graph.nodes:
+    for node in graph.nodes:
         has_own_type = "out_dtype" in node.kwargs or ((op := op_of(node)) and op.name == "cast")
         if "sets_autocast" in node.meta and not has_own_type:
             raise Refusal("sets autocast for more than a norm")
-    formulas, norm = list(map(describe, outcome.fused)), _row_norm(recorder)
-    inlined = {
-        call.meta["child"] for node in outcome.fused for call in guesses.check_when_run(node)
-    }
-    runs = outcome.fused and not any(node.users for node in recorder.unreadable)
-    fits, run = _generate(recorder, call, fixed if runs else None)
-    row_norm = RowNorm(*norm, fixed, fits) if norm else None
-    return Plan(fits, run, formulas, outcome.unfused, None, inlined - {None}, row_norm)
+    formulas, norm = list(map(describe, outcome.fused)), _row_norm(recorder, input, fixed)
+    taken = {each.meta["child"] for node in outcome.fused for each in children.make_runnable(node)}
+    is_readable = not any(node.users or recorder.held[node] for node in recorder.unreadable)
+    parts = {}
+    if formulas and is_readable:
+        sizes = [f"x.size({dim}) == {size}" for dim, size in fixed.items()]
+        usable = " and ".join([*sizes, *recorder.unhooked]) or "True"
+        parts = {"is_usable": usable, "fused": statements(graph.nodes, recorder.name)}
+        parts |= _for_one_token(recorder, call, original, formulas)
+    fits, run = _compiled(recorder, call, **parts)
+    return Plan(fits, run, formulas, outcome.unfused, None, taken - {""}, norm, activation)
 
 
-def _keeps_own_layout(fused: Node) -> bool:
-    """A GroupNorm's result stays channels-last where torch's would not, for the convolution."""
-    is_result = all(user.op == "output" for user in fused.users)
-    return guesses.has_guessed_layout(fused) or (
-        is_result and fused.target is functional.group_norm
-    )
-
-
-def _row_norm(recorder: Recorder) -> tuple[str, int, Any, Any, float, float, torch.dtype] | None:
-    """The first fields of a RowNorm, if the graph is nothing but one."""
+def _row_norm(recorder: Recorder, input: Node, fixed: dict[int, int]) -> RowNorm | None:
     result: Any = recorder.graph.output_node().args[0]
     if not is_fused(result) or result.target not in (functional.layer_norm, functional.rms_norm):
         return None
-    given = result.kwargs
-    input, *parameters = (given.get(key) for key in ("input", "weight", "bias"))
-    if input is not next(iter(recorder.sources)) or {*parameters} - {None, *recorder.attributes}:
+    given, rest = result.kwargs, map(op_of, recorder.graph.nodes)
+    parameters = given.get("weight"), given.get("bias")
+    if given["input"] is not input or {*parameters} - {None, *recorder.held}:
         return None
-    rest = (op_of(node) for node in recorder.graph.nodes)
     if is_guess(result) or any(op and op.name not in ("size", "getattr") for op in rest):
         return None
-    weight, bias = map(recorder.attributes.get, parameters)
-    name, dims = result.target.__name__, len(normalized_dims(result))
-    return name, dims, weight, bias, given["weight_offset"], given["eps"], example(result).dtype
+    weight, bias = map(recorder.held.get, parameters)
+    name, dims, dtype = result.target.__name__, len(normalized_dims(result)), example(result).dtype
+    return RowNorm(name, dims, weight, bias, given["weight_offset"], given["eps"], dtype, fixed)
 
 
-def _generate(recorder: Recorder, call: Call, fixed: dict[int, int] | None) -> tuple[Any, Any]:
-    """Guards as straight-line code take a microsecond. With no `fixed`, the stock forward runs."""
-    sandbox = recorder.sandbox
-    sizes = [f"x.size({dim}) == {size}" for dim, size in (fixed or {}).items()]
-    source = _SOURCE.format(
-        module_guards=" and ".join(sandbox.guards),
-        call_guards=" and ".join(calls.guards_of(call, sandbox.name)),
-        size_guards=" and ".join(sizes) or fixed is not None,
-        operands=", ".join(recorder.sources.values()),
+def _for_one_token(recorder: Recorder, call: Call, original: Graph, formulas: list[str]) -> Any:
+    """Where fusing cannot win, the graph runs as written. That needs few of the guards."""
+    ops = {op.name for op in map(op_of, original.nodes) if op}
+    limit = min(_QUICKER_ON_A_TOKEN.get(each, 0) if each in ops else 0 for each in formulas)
+    # A gate saves less than it takes to check the children around it. On a GPU it saves a launch.
+    are_gates = all(each.startswith("gated ") for each in formulas)
+    limit = sys.maxsize if are_gates and "call" in ops and call.device.type == "cpu" else limit
+    if not limit or recorder.asked - {"dim", "ndim"} or [*dict(call.arguments)] != [0]:
+        return {}
+    guards = [
+        "len(args) == 1 and not kwargs and type(x := args[0]) is token_type",
+        f"(s := x.numel()) <= {limit} and not x.is_nested and s in x.shape",
+        *[f"x.ndim == {len(call.first.order)}"] * bool(recorder.asked),
+        *(guard for guard, is_for_kernels in recorder.guards.items() if not is_for_kernels),
+        *recorder.unhooked,
+    ]
+    return {
+        "token_guards": " and ".join(guards),
+        "unfused": statements(original.nodes, recorder.name),
+    }
+
+
+def _compiled(recorder: Recorder, call: Call, **parts: str) -> tuple[Any, Any]:
+    """`fits` and `run`. Without any parts, that runs the stock forward."""
+    source = _SOURCE.format_map(
+        defaultdict(lambda: "None", parts)
+        | {"module_guards": " and ".join(recorder.guards)}
+        | {"call_guards": " and ".join(calls.guards_of(call, recorder.name))}
     )
-    names = dict(sandbox.names)
-    if fixed is not None:
-        code = recorder.graph.python_code("self")
-        source, names = code.src + source, names | code.globals
-    exec(source, names)
-    return names["fits"], names["run"]
+    exec(source, scope := {"Tensor": Tensor, **recorder.name})
+    return scope["fits"], scope["run"]

@@ -1,308 +1,292 @@
 """Records the torch calls of a forward as a graph, on fake tensors of made-up sizes.
 
 One graph serves all batch sizes. So a size is a number only if the call's guards fix it; any other
-is a node, on which the code cannot branch.
+is a node, on which the code cannot branch. A placeholder is a Python expression, such as
+`module._parameters['weight']`, that is evaluated at its place in the graph.
 """
 
-import dis
 import operator
-import sys
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
+from itertools import chain
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node, Proxy
-from torch.fx.node import map_aggregate, map_arg
-from torch.fx.proxy import GraphAppendingTracer
-from torch.nn.parameter import is_lazy
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.nn import functional as F
 
-from warpnorm._fusing import activation_kind
-from warpnorm._fusing.spellings import AUGMENTED, Op, op_of
+from warpnorm._fusing.spellings import Op, op_of
 from warpnorm._fusing.values import example, is_float_tensor, is_guess
-from warpnorm._patching.sandbox import Refusal, Sandbox
+from warpnorm._patching.bytecode import Refusal
+from warpnorm._patching.calls import autocast_dtype
+from warpnorm._patching.children import changed_by_a_hook, is_left_alone
+from warpnorm._patching.source import Names, invoke
 from warpnorm._tensors import is_ordinary
-from warpnorm._torch_internals import attribute_source
+from warpnorm._torch_internals import attribute_source, weight_norm
 
-_TYPE_PROPERTIES = {"dtype", "device", "ndim", "layout"}
-_TYPE_PROPERTIES |= {"is_cuda", "is_cpu", "is_nested", "is_sparse"}
-_TYPE_METHODS = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size"}
+# What the guards of a call fix about each tensor.
+_PROPERTIES = {"dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_nested", "is_sparse"}
+_METHODS = {"dim", "ndimension", "is_floating_point", "is_complex", "element_size"}
 _BROADCASTING = {"add", "sub", "mul", "addcmul"}
+# What a scale or a shift may come from, as in `1 + child(y)[:, None].float()`. None: an argument.
+_MODULATING = {None, "call", "getitem", "unsqueeze", "view", "reshape", "expand", "add", "cast"}
 
 
-class RowNorm(NamedTuple):
-    """What a module computes, if that is just a LayerNorm or an RMSNorm."""
-
-    name: str
-    dims: int
-    weight: str | None  # The names of its attributes.
-    bias: str | None
-    weight_offset: float
-    eps: float
-    dtype: torch.dtype  # Of the result.
-    sizes: dict[int, int]  # Those that it prescribes for its input, by dimension.
-    holds: Callable[[nn.Module], bool]  # Whether all this is still true of the module.
+class Shape(tuple[Any, ...]):
+    """Stands for a `torch.Size`, which could not hold nodes."""
 
 
 class NeedsSizes(Exception):
     """A child is a row norm at the sizes that are the argument, so they are worth a new trace."""
 
 
-class Value(Proxy):
-    """A tensor, or a number that is not known until the call."""
+@cache
+def tensor_ops() -> set[Any]:
+    listed = chain.from_iterable(torch.overrides.get_overridable_functions().values())
+    others = (F.hardswish, F.hardsigmoid, weight_norm, Tensor.new_zeros, Tensor.new_ones)
+    return {*listed, *others, Tensor.unflatten} - {torch.autocast}
 
-    tracer: "Recorder"
 
-    def __getattr__(self, name: str) -> Any:
-        value = example(self.node)
-        if name in _TYPE_PROPERTIES | _TYPE_METHODS:
-            return getattr(self.tracer.known_tensor(self), name)
+class Recorder:
+    def __init__(self, plan_of: Callable[[nn.Module, Tensor], Any]) -> None:
+        """`plan_of(child, input)` is the plan for that call of a child, or None."""
+        self.guards: dict[str, bool] = {}  # Python expressions in order, with `for_kernels`.
+        self.name = Names()
+        self._plan_of = plan_of
+
+    def start(self, like: Tensor, fixed: dict[int, int]) -> None:
+        """A new graph, for an input like this fake, of whose sizes those in `fixed` are real."""
+        self.graph = Graph()
+        self.held: dict[Node, str] = {}  # The tensors that are no arguments, with their labels.
+        self.unreadable: set[Node] = set()  # Those that only pass for ordinary tensors.
+        self.asked: set[str] = set()  # What the code has asked of tensors, such as "dtype".
+        self.blocks = ExitStack()
+        self.unhooked: dict[str, None] = {}  # Guards on the children that come before some state.
+        self._like, self._fixed = like, fixed
+        self._called: dict[str, bool] = {}  # Each child, and whether its own code is known.
+        self._read: dict[str, Node] = {}  # Since the last call of a child.
+        self._open: list[ExitStack] = []  # The autocast blocks.
+
+    # ---- Guards ----
+
+    def guard(self, condition: str, label: str = "", for_kernels: bool = False) -> None:
+        """Guards are tried before the call. One on state has a label: a child may change that."""
+        self.guards[condition] = for_kernels and not self._called
+        for source, is_known in self._called.items() if label else ():
+            if not is_known:
+                raise Refusal(f"reads {label} after it calls a child, which may change that")
+            self.unhooked[f"{self.name(is_left_alone)}({source})"] = None
+        if label and self._called:
+            self.read(f"{condition} or {self.name(changed_by_a_hook)}(module, {label!r})")
+
+    def query(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self._open:
+            raise Refusal(f"asks {function.__name__} within an autocast block")
+        answer = function(*args)
+        self.guard(f"{self.name(function)}(*{self.name(args)}) == {self.name(answer)}", "a mode")
+        return answer
+
+    def read(self, source: str, value: Any = None) -> Node:
+        if source not in self._read:
+            self._read[source] = node = self.graph.placeholder("read")
+            node.meta.update(source=source, example_value=value)
+        return self._read[source]
+
+    def held_tensor(self, tensor: Tensor, source: str, label: str) -> Node:
+        """A parameter or a buffer. One that is sharded, empty or on "meta" may not stay so."""
+        shape, dtype, grad = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+        place = "t.is_cpu" if tensor.is_cpu else f"t.device == {self.name(tensor.device)}"
+        self.guard(f"type({source}) is {self.name(type(tensor))}", label)
+        self.guard(
+            f"(t := {source}).dtype is {self.name(dtype)} and {place} and t.shape == {shape} "
+            f"and t.requires_grad is {grad}",
+            label,
+            for_kernels=True,
+        )
+        if is_empty := shape == (0,):
+            shape = tuple(self._fixed.values()) or self._like.shape[-1:]
+        device = self._like.device if tensor.is_meta else tensor.device
+        node = self.read(source, torch.empty(shape, dtype=dtype, device=device, requires_grad=grad))
+        self.held[node] = label.removeprefix("self.")
+        if is_empty or not is_ordinary(tensor):
+            self.unreadable.add(node)
+        return node
+
+    # ---- What the code may know of a node ----
+
+    def known_tensor(self, node: Node, asked: str | None = None) -> Tensor:
+        if node.meta.get("type_is_guessed"):
+            raise Refusal("inspects what a child returns")
+        if not isinstance(example(node), Tensor):
+            raise Refusal("branches on types")
+        self.asked |= {asked} if asked else set()
+        return example(node)
+
+    def attribute(self, node: Node, name: str) -> Any:
+        if name in _PROPERTIES:
+            return getattr(self.known_tensor(node, name), name)
         if name == "shape":
-            return self.size()
-        if isinstance(value, tuple) and name in (fields := getattr(value, "__match_args__", ())):
-            return self.tracer.call(operator.getitem, self, fields.index(name))
-        if name.startswith("_") or not callable(getattr(type(value), name, None)):
-            raise Refusal(f"reads a tensor's {name}")
-        return super().__getattr__(name)
+            return self._size(node)
+        if name == "size":
+            return partial(self._size, node)
+        if name in (fields := getattr(example(node), "__match_args__", ())):  # As of `max`.
+            return self.call(operator.getitem, node, fields.index(name))
+        method = getattr(Tensor, name, None)
+        if isinstance(example(node), Tensor) and callable(method) and method in tensor_ops():
+            return partial(self.call, name, node)
+        raise Refusal(f"reads the {name} of a tensor")
 
-    def size(self, dim: int | None = None) -> Any:
+    def _size(self, node: Node, dim: Any = None) -> Any:
         if dim is None:
-            return tuple(self.size(dim) for dim in range(self.ndim))
-        if self.tracer.is_fixed(self.node, dim):
-            return example(self.node).size(dim)
-        return self.tracer.create_proxy("call_method", "size", (self, dim), {})
+            rank = self.known_tensor(node, "ndim").ndim
+            return Shape(self._size(node, dim) for dim in range(rank))
+        like_input = example(node).shape == self._like.shape and not is_guess(node)
+        if node in self.held or (like_input and dim % self._like.ndim in self._fixed):
+            return self.known_tensor(node, "size").size(dim)
+        return self.call("size", node, dim)
 
-    def __iter__(self) -> Any:
-        # How many parts there are depends on the sizes, unless the code says: `a, b = ...`.
-        frame = sys._getframe(1)
-        unpacks = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "UNPACK_SEQUENCE"
-        if not (unpacks and isinstance(example(self.node), tuple)):
-            raise Refusal("iterates over a tensor")
-        indices = range(len(example(self.node)))
-        return (self.tracer.call(operator.getitem, self, index) for index in indices)
+    def is_instance(self, node: Node, classes: Any) -> bool:
+        self.known_tensor(node, "type")
+        listed = classes if type(classes) is tuple else [classes]
+        if any(each is not Tensor and issubclass(each, Tensor) for each in listed):
+            raise Refusal("branches on types")
+        return issubclass(Tensor, classes)
 
-    def __bool__(self) -> bool:
-        if self.node.target in (operator.eq, operator.ne) and type(example(self.node)) is bool:
+    def refuse_branch(self, node: Node) -> NoReturn:
+        if node.target in (operator.eq, operator.ne) and type(example(node)) is bool:
             raise ValueError("it compares a size")  # Another guess may fix that size.
         raise Refusal("branches on values or sizes")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("node", "tracer"):
-            raise Refusal(f"sets a tensor's {name}")
-        super().__setattr__(name, value)
+    def parts(self, node: Node) -> list[Node]:
+        if not isinstance(example(node), tuple):
+            raise Refusal("iterates over a tensor, or over what a child returns")
+        return [self.call(operator.getitem, node, index) for index in range(len(example(node)))]
 
+    # ---- Recording ----
 
-def _augment(function: Callable[..., Any]) -> None:
-    """fx would record `a += b` as `a + b`, and refuse `a[i] = b`."""
-    setattr(Value, f"__{function.__name__}__", lambda a, *rest: a.tracer.call(function, a, *rest))
-
-
-for _name in AUGMENTED:
-    _augment(getattr(operator, _name))
-
-
-class Recorder(GraphAppendingTracer):
-    def __init__(
-        self,
-        like: Tensor,
-        fixed: Collection[int] = (),
-        as_row_norm: Callable[[nn.Module, Tensor], RowNorm | None] = lambda child, input: None,
-    ) -> None:
-        """Inputs are like the fake tensor `like`, of whose sizes those at `fixed` are real."""
-        super().__init__(Graph())
-        self.sandbox = Sandbox(self)
-        self.sources: dict[Node, str] = {}  # Where the value of each placeholder is found.
-        self.attributes: dict[Node, str] = {}  # The names of those that the module holds.
-        self.unreadable: set[Node] = set()  # Those that only pass for ordinary tensors.
-        self._like, self._fixed, self._as_row_norm = like, fixed, as_row_norm
-
-    def proxy(self, node: Node) -> Value:
-        return Value(node, self)
-
-    def placeholder(self, source: str, value: Any) -> Value:
-        for node, known in self.sources.items():
-            if known == source:
-                return self.proxy(node)
-        last = next(reversed(self.sources), None)
-        with self.graph.inserting_after(last) if last else self.graph.inserting_before():
-            node = self.graph.placeholder(f"operand_{len(self.sources)}")
-        node.meta["example_value"], self.sources[node] = value, source
-        return self.proxy(node)
-
-    def attribute(self, tensor: Tensor, source: str, label: str) -> Value:
-        """A parameter or a buffer. One that is sharded or on the meta device may not stay so."""
-        name, guard = self.sandbox.name, self.sandbox.guard
-        guard(f"type({source}) is {name(type(tensor))}")
-        shape, dtype = tuple(tensor.shape), tensor.dtype
-        place = "t.is_cpu" if tensor.is_cpu else f"t.device == {name(tensor.device)}"
-        guard(f"(t := {source}).dtype is {name(dtype)} and {place} and t.shape == {shape}")
-        device = self._like.device if tensor.is_meta else tensor.device
-        value = self.placeholder(source, torch.empty(shape, dtype=dtype, device=device))
-        self.attributes[value.node] = label.removeprefix("self.")
-        if not is_ordinary(tensor):
-            self.unreadable.add(value.node)
-        return value
-
-    def call_child(
-        self, child: nn.Module, name: str | None, source: str, /, *args: Any, **kwargs: Any
-    ) -> Value:
-        """Only activations and norms are looked into, so that LoRA and quantised layers work."""
-        operands: Any = self.create_arg(((self.placeholder(source, None), *args), kwargs))
-        node = self.graph.call_function(invoke, *operands)
-        input: Any = node.args[1] if len(args) == 1 and not kwargs else None
-        if is_float_tensor(input) and (kind := self._kind(child, source, example(input))):
-            guess = torch.empty_like(example(input))
-            node.meta["reads_as"] = lambda node: Op("activation", (node.args[1], kind), {}, False)
-        elif is_float_tensor(input) and (norm := self._row_norm(child, source, input)):
-            guess = example(input).new_empty(example(input).shape, dtype=norm.dtype)
-            rest = self._norm_arguments(norm, child, source)
-            node.meta["reads_as"] = lambda node: Op(norm.name, (node.args[1], *rest), {}, False)
-        else:
-            device = self._like.device.type
-            casts = torch.is_autocast_enabled(device)
-            dtype = torch.get_autocast_dtype(device) if casts else self._like.dtype
-            guess = self._like.new_empty(self._like.shape, dtype=dtype)
-            node.meta["reads_as"] = lambda node: Op("call", node.args[1:], {}, in_place=True)
-        node.meta.update(guessed=True, type_is_guessed=True, example_value=guess, child=name)
-        return self.proxy(node)
-
-    def call_activation(self, module: nn.Module, source: str, /, *args: Any) -> Value:
-        """The code makes this module anew in each call. One will do for all, as it has no state."""
-        result = self.call_child(module, None, source, *args)
-        if result.node.meta["reads_as"](result.node).name != "activation":
-            raise Refusal(f"makes a {type(module).__name__}")
-        return result
-
-    def _kind(self, child: nn.Module, source: str, like: Tensor) -> str | None:
-        """The activation that a call of the child is, hooks aside, if it is one."""
-        self.sandbox.guard(f"type({source}) is {self.sandbox.name(type(child))}")
-        if not is_bare(child) or type(child).__call__ is not nn.Module.__call__:
-            return None
-        inner = Recorder(torch.empty_like(like))
-        try:
-            input = inner.placeholder("input", inner._like)
-            result = inner.sandbox.forward(child, source)(input)
-            inner.graph.output(result.node)
-        except Exception:
-            return None
-        self.sandbox.guards |= inner.sandbox.guards
-        self.sandbox.names |= inner.sandbox.names
-        return activation_kind(inner.graph, input.node)
-
-    def _row_norm(self, child: nn.Module, source: str, input: Node) -> RowNorm | None:
-        """The norm that a call of the child is, hooks aside, if it is one."""
-        if is_guess(input) or example(input).shape != self._like.shape:
-            return None
-        if list(child.children()) or type(child).__call__ is not nn.Module.__call__:
-            return None
-        if any(is_lazy(each) or each.ndim != 1 for each in child.parameters()):
-            return None
-        norm = self._as_row_norm(child, example(input))
-        if norm is None or norm.weight_offset:
-            return None
-        if norm.sizes.keys().isdisjoint(self._fixed) and norm.sizes:
-            raise NeedsSizes(norm.sizes)
-        if any(self._like.size(dim) != size for dim, size in norm.sizes.items()):
-            return None
-        self.sandbox.guard(f"{self.sandbox.name(norm.holds)}({source})")
-        return norm
-
-    def _norm_arguments(self, norm: RowNorm, child: nn.Module, source: str) -> tuple[Any, ...]:
-        """Those of torch's function, after the input."""
-        names = [norm.weight, norm.bias] if norm.name == "layer_norm" else [norm.weight]
-        tensors = (
-            name
-            and self.attribute(
-                getattr(child, name), source + attribute_source(child, name), ""
-            ).node
-            for name in names
-        )
-        return [0] * norm.dims, *tensors, norm.eps
-
-    def create_node(
-        self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
-    ) -> Node:
-        node = self.graph.create_node(kind, target, args, kwargs)
-        sources = node.all_input_nodes
-        for doubt in ("guessed", "type_is_guessed"):
-            node.meta[doubt] = any(source.meta.get(doubt) for source in sources)
-        values, options = map_arg((args, kwargs), example)
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Records a function, or the method that a string names."""
+        name = getattr(target, "__name__", target)
+        if name in _METHODS:
+            return getattr(self.known_tensor(args[0], name), name)()
+        node = self._add(target, args, kwargs, leaves=False)
+        if not (sources := node.all_input_nodes):
+            raise Refusal(f"makes a tensor with {name}")
         op = op_of(node)
-        if op and op.name in _BROADCASTING and (whole := self._broadcast_to(sources)):
-            # A guess has made-up sizes, which need not broadcast as the real ones do.
-            values = map_arg(args, lambda each: self._resized(each, whole))
-            node.meta["type_is_guessed"] = True
+        fakes = self._guess_again(sources) if op and op.name in _BROADCASTING else {}
+        for doubt in ("guessed", "type_is_guessed"):
+            node.meta[doubt] = bool(fakes) or any(source.meta.get(doubt) for source in sources)
+        values, options = map_arg((node.args, node.kwargs), lambda x: fakes.get(x, example(x)))
+        tensors = [each for each in map(example, sources) if torch.is_tensor(each)]
+        before = [(each.shape, each.stride()) for each in tensors]
         if target is float:
-            node.meta["example_value"] = 1.0  # It only has to be a number.
-        elif kind == "call_method":
-            node.meta["example_value"] = getattr(values[0], target)(*values[1:], **options)
+            result: Any = 1.0  # It only has to be a number.
+        elif node.op == "call_method":
+            result = getattr(values[0], target)(*values[1:], **options)
         else:
-            node.meta["example_value"] = target(*values, **options)
-        if (
-            op
-            and op.name == "squeeze"
-            and (len(args) + len(kwargs) < 2 or example(node).ndim == values[0].ndim)
-        ):
+            result = target(*values, **options)
+        node.meta["example_value"] = result
+        if before != [(each.shape, each.stride()) for each in tensors]:
+            raise Refusal("reshapes a tensor in place")
+        gives_tensors = all(map(torch.is_tensor, result if isinstance(result, tuple) else [result]))
+        if tensors and not gives_tensors and name not in ("size", "numel", "float", "setitem"):
+            raise Refusal(f"asks a tensor for {name}")
+        is_squeeze = op is not None and op.name == "squeeze"
+        if is_squeeze and (len(args) + len(kwargs) < 2 or result.ndim == values[0].ndim):
             raise Refusal("squeezes a size that may or may not be 1")
         return node
 
-    def _broadcast_to(self, sources: list[Node]) -> Node | None:
-        """The operand that is like the input, if another is a guess of some other shape."""
-        tensors = list(filter(is_float_tensor, sources))
-        alike = [node for node in tensors if example(node).shape == self._like.shape]
-        return alike[0] if alike and any(is_guess(n) for n in tensors if n not in alike) else None
+    def _guess_again(self, operands: list[Node]) -> dict[Node, Tensor]:
+        """Guesses have made-up sizes. One that meets the input is taken to be like it after all."""
+        tensors, fakes = list(filter(is_float_tensor, operands)), {}
+        alike = [each for each in tensors if example(each).shape == self._like.shape]
+        waiting = [each for each in tensors if alike and each not in alike]
+        for node in filter(is_guess, waiting):
+            fakes[node] = needing_grad(example(alike[0]).to(example(node).dtype))
+            name = op.name if (op := op_of(node)) else None
+            if name in _MODULATING:
+                node.meta.update(example_value=fakes[node], type_is_guessed=True)
+            if name in ("add", "cast"):
+                waiting += filter(is_float_tensor, node.all_input_nodes)
+        return fakes
 
-    def _resized(self, node: Node, whole: Node) -> Any:
-        value = example(node)
-        if is_float_tensor(node) and is_guess(node) and value.shape != self._like.shape:
-            return torch.empty_like(example(whole), dtype=value.dtype)
-        return value
-
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if function.__name__ in _TYPE_METHODS:
-            return getattr(args[0], function.__name__)()
-        values: list[Any] = []
-        map_aggregate((args, kwargs), values.append)
-        if not any(isinstance(value, Value) for value in values):
-            raise Refusal(f"makes a tensor with {function.__name__}")
-        return self.create_proxy("call_function", function, args, kwargs)
-
-    @contextmanager
-    def autocast(self, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """The graph has no such block, so the plan must do without the nodes that depend on it."""
-        before = set(self.graph.nodes)
-        with torch.autocast(*args, **kwargs):
-            yield
-        for node in set(self.graph.nodes) - before - self.sources.keys():
+    def _add(self, target: Any, args: Any, kwargs: Any, leaves: bool) -> Node:
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        kwargs = {key: as_argument(value, leaves) for key, value in kwargs.items()}
+        node = self.graph.create_node(kind, target, as_argument(tuple(args), leaves), kwargs)
+        if self._open:  # The graph has no such block, so the plan must do without this node.
             node.meta["sets_autocast"] = True
+        return node
 
-    def float(self, value: Any) -> Any:
-        return self.call(float, value) if isinstance(value, Value) else float(value)
+    def block(self, manager: Any, *leaving: None) -> Any:
+        """Enters a `with`, or with the arguments of `__exit__`, leaves it."""
+        if isinstance(manager, nullcontext):
+            return manager.enter_result
+        if leaving:
+            return self._open.pop().close()
+        self._open.append(self.blocks.enter_context(ExitStack()))
+        return self._open[-1].enter_context(manager)
 
-    def isinstance(self, value: Any, kinds: tuple[type, ...]) -> bool:
-        if not isinstance(value, Value):
-            return isinstance(value, kinds)
-        if any(issubclass(kind, nn.Parameter) for kind in kinds):
-            raise Refusal("branches on types")
-        return issubclass(Tensor, kinds) if self.known_tensor(value) is not None else False
+    def call_child(self, child: nn.Module, source: str, label: str, args: Any, kwargs: Any) -> Node:
+        """Its result is guessed to be like the input. Its weights are never read, so LoRA works."""
+        input: Any = args[0] if len(args) == 1 and not kwargs and is_float_tensor(args[0]) else None
+        plan = input and self._plan_of(child, example(input))
+        if fits := plan and f"{self.name(plan.fits)}({source})":
+            self.guard(fits)
+        rest: tuple[Any, ...] = ()
+        if plan and plan.activation:
+            name, rest, guess = "activation", (plan.activation,), example(input)
+        elif not label:
+            raise Refusal(f"makes a {type(child).__name__}")
+        elif plan and (norm := plan.row_norm) and self._is_sized_for(norm, input):
+            name, rest = norm.name, self._norm_arguments(norm, child, source)
+            guess = self._like.new_empty(self._like.shape, dtype=norm.dtype)
+        else:
+            dtype = autocast_dtype(self._like.device)
+            name, guess = "call", self._like.new_empty(self._like.shape, dtype=dtype)
+        node = self._add(invoke, (self.read(source), *args), kwargs, leaves=True)
+        node.meta.update(guessed=True, type_is_guessed=True, example_value=needing_grad(guess))
+        node.meta.update(child=label.removeprefix("self."), holds=fits)
+        node.meta["reads_as"] = lambda node: Op(name, (*node.args[1:], *rest), {}, name == "call")
+        is_torchs = type(child).__module__.startswith("torch.nn.") and not [*child.children()]
+        self._read, self._called[source] = {}, is_torchs or bool(plan and not plan.refusal)
+        return node
 
-    def known_tensor(self, value: Value) -> Tensor:
-        if value.node.meta.get("type_is_guessed"):
-            raise Refusal("inspects what a child returns")
-        if not isinstance(tensor := example(value.node), Tensor):
-            raise Refusal("branches on types")
-        return tensor
+    def _is_sized_for(self, norm: Any, input: Node) -> bool:
+        if is_guess(input) or example(input).shape != self._like.shape or norm.weight_offset:
+            return False
+        if norm.sizes and norm.sizes.keys().isdisjoint(self._fixed):
+            raise NeedsSizes(norm.sizes)
+        return all(self._like.size(dim) == size for dim, size in norm.sizes.items())
 
-    def is_fixed(self, node: Node, dim: int) -> bool:
-        like_input = example(node).shape == self._like.shape and not is_guess(node)
-        return node in self.attributes or (like_input and dim % self._like.ndim in self._fixed)
+    def _norm_arguments(self, norm: Any, child: nn.Module, source: str) -> tuple[Any, ...]:
+        """Those of torch's function, after the input."""
+        tensors = (
+            name
+            and self.held_tensor(getattr(child, name), source + attribute_source(child, name), "")
+            for name in (norm.weight, norm.bias)[: 2 if norm.name == "layer_norm" else 1]
+        )
+        return [0] * norm.dims, *tensors, norm.eps
 
 
-def is_bare(module: nn.Module) -> bool:
-    """Whether it has no children and no parameters, as an activation."""
-    return not [*module.children(), *module.parameters()]
+def needing_grad(fake: Tensor) -> Tensor:
+    """Whether the real one requires a gradient is not guarded, so it does wherever it can."""
+    can = torch.is_grad_enabled() and fake.is_floating_point()
+    return torch.empty_like(fake, requires_grad=can).clone()  # No leaf, which could not be written.
 
 
-def invoke(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return child(*args, **kwargs)
+def as_argument(value: Any, leaves: bool) -> Any:
+    """The value in a graph. One that `leaves` for other code must be the same thing there."""
+    kind = type(value)
+    if kind is tuple or (kind in (list, Shape) and not leaves):
+        return (list if kind is list else tuple)(as_argument(item, leaves) for item in value)
+    if kind is slice:
+        return slice(*as_argument((value.start, value.stop, value.step), leaves))
+    if kind in (Node, type(None), type(...), bool, int, float, str):
+        return value
+    if kind in (torch.dtype, torch.device, torch.memory_format):
+        return value
+    raise Refusal(f"hands on a {kind.__name__.lower()}")

@@ -63,7 +63,7 @@ def _outcome(module: nn.Module, model: nn.Module, excluded: set[int]) -> tuple[A
     if ops and survey.takes_optional_tensor(module):  # Such as a gate, which is usually given.
         fuller = survey.typical_plan(module, model, optional=1)
         plan = fuller if fuller.fused else plan
-    for name in sorted(plan.inlined):
+    for name in sorted(plan.taken_in):
         if id(getattr(module, name)) in excluded:
             return None, f"has an excluded {name}"
     if plan.refusal is None:

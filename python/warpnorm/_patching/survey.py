@@ -16,9 +16,8 @@ from torch.nn.utils import parametrize
 
 from warpnorm._fusing.labels import WHY_UNFUSED
 from warpnorm._patching.calls import typical_call
+from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.plans import Plan, plan_for
-from warpnorm._patching.recorder import is_bare
-from warpnorm._patching.wrapping import is_wrapped
 from warpnorm._torch_internals import children_of
 
 _ORDERS = ((0, 1, 2), (0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 2, 3, 4))
@@ -49,10 +48,7 @@ def typical_plan(module: nn.Module, model: nn.Module, optional: int = 0) -> Plan
     count = sum(p.default is p.empty for p in _positional(module)) + optional
 
     def plan_with(order: tuple[int, ...], alike: bool) -> Plan:
-        call = typical_call(order, alike, max(count, 1), module, model)
-        plan = plan_for(module, call, always=True)
-        assert plan is not None
-        return plan
+        return plan_for(module, typical_call(order, alike, max(count, 1), module, model))
 
     # Further arguments mostly have the input's shape, as a gate does. A scale and a shift do not.
     unlike = [plan_with(_ORDERS[0], alike=False)] if count > 1 else []
@@ -94,7 +90,7 @@ def gates(module: nn.Module) -> list[str]:
         for name, child in children_of(module).items()
         if any({name, "*"} <= names for names in _mentions(module))
         and child is not None
-        and is_bare(child)
+        and not [*child.children(), *child.parameters()]
         and {"relu", "gelu", "silu", "erf", "tanh", "sigmoid"}.intersection(mentioned_ops(child))
     ]
 
