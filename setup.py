@@ -158,7 +158,7 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True,
     def finalize_options(self) -> None:
         super().finalize_options()
         self.force = True  # ninja decides what is stale: it also knows the headers and the flags.
-        self.parallel = None  # The bindings link to the library.
+        self.parallel = None  # The first extension compiles for both.
         self.build_temp += f"-torch{torch.__version__}"
 
     def run(self) -> None:
@@ -180,9 +180,7 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True,
         library, bindings = [*self.jobs(LIBRARY), *self.kernel_jobs()], [*self.jobs(BINDINGS)]
         if extension is LIBRARY:
             compile_all(library + bindings, Path(self.build_temp))
-            objects = [job.target for job in library]
-        else:
-            objects = [*(job.target for job in bindings), self.get_ext_fullpath(LIBRARY.name)]
+        objects = [job.target for job in (library if extension is LIBRARY else bindings)]
         linked = copy.copy(extension)
         linked.sources, linked.extra_objects = [], objects
         super().build_extension(linked)
@@ -215,12 +213,7 @@ NO_CUDA = reason_for_no_cuda()
 if not NO_CUDA:
     cpp_extension.CUDA_HOME = cuda_home()
 LIBRARY = library(with_cuda=not NO_CUDA)
-BINDINGS = cpp_extension.CppExtension(
-    "warpnorm._C",
-    ["csrc/bindings.cpp"],
-    include_dirs=list(INCLUDE),
-    runtime_library_dirs=["$ORIGIN/lib"],
-)
+BINDINGS = cpp_extension.CppExtension("warpnorm._C", ["csrc/bindings.cpp"])
 
 setup(
     package_dir={"": "python"},

@@ -1,102 +1,154 @@
-// Direct calls from Python to the C++ API. They skip the boxing that torch.ops does, which takes
-// longer than the kernel for a single row. python/warpnorm/functional.py supplies the defaults.
+// A direct call from Python for each public op, made from its schema. It takes every argument by
+// position, and skips the parsing that torch.ops does, which takes longer than the kernel for a
+// single row. python/warpnorm/ops supplies the defaults.
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/utils/pybind.h>
-#include <warpnorm/warpnorm.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include <deque>
 
 namespace {
 
-// What a parameter takes, in Python's words.
-template <typename T>
-constexpr const char* kExpected = nullptr;
-template <>
-constexpr const char* kExpected<at::Tensor> = "Tensor";
-template <>
-constexpr const char* kExpected<at::IntArrayRef> = "a sequence of ints";
-template <>
-constexpr const char* kExpected<at::ScalarType> = "torch.dtype";
-template <>
-constexpr const char* kExpected<std::string_view> = "str";
-template <>
-constexpr const char* kExpected<double> = "float";
-template <>
-constexpr const char* kExpected<int64_t> = "int";
-template <>
-constexpr const char* kExpected<bool> = "bool";
-template <typename T>
-constexpr const char* kExpected<std::optional<T>> = kExpected<T>;
+using c10::IValue;
+using c10::TypeKind;
 
-// One converted argument. pybind's own complaint names no parameter, and prints every tensor.
+// Each reader gives None for an object that it cannot take.
 template <typename T>
-class Argument {
-  static constexpr bool kShape = std::is_same_v<T, at::IntArrayRef>;
+IValue read(PyObject* object) {
+  pybind11::detail::make_caster<T> caster;
   // Without conversion, an integer is whatever has __index__, such as NumPy's, and never a float.
-  static constexpr bool kIntegral =
-      kShape || std::is_same_v<T, int64_t> || std::is_same_v<T, std::optional<int64_t>>;
-  using Stored = std::conditional_t<kShape, std::vector<int64_t>, T>;
+  const bool converts = !std::is_same_v<T, int64_t>;
+  return caster.load(object, converts) ? IValue(pybind11::detail::cast_op<T>(std::move(caster)))
+                                       : IValue();
+}
 
- public:
-  Argument(const c10::FunctionSchema& schema, size_t index, pybind11::handle object) {
-    if (caster_.load(object, /*convert=*/!kIntegral)) return;
-    std::string found = Py_TYPE(object.ptr())->tp_name;
-    if (kShape && (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()))) {
-      found = pybind11::repr(object);
-    } else if (kIntegral && !kShape && PyLong_Check(object.ptr())) {
-      found = "one of more than 64 bits";
-    }
-    TORCH_CHECK_TYPE(false, "warpnorm: ", schema.name().substr(schema.name().rfind(':') + 1),
-                     "(): argument '", schema.arguments()[index].name(), "' must be ", kExpected<T>,
-                     ", not ", found);
+IValue read_tensor(PyObject* object) {
+  return THPVariable_Check(object) ? IValue(THPVariable_Unpack(object)) : IValue();
+}
+
+IValue read_tensor_or_none(PyObject* object) {
+  return object == Py_None ? IValue(at::Tensor()) : read_tensor(object);
+}
+
+IValue read_dtype(PyObject* object) {
+  return THPDtype_Check(object) ? IValue(reinterpret_cast<THPDtype*>(object)->scalar_type)
+                                : IValue();
+}
+
+IValue read_shape(PyObject* object) {
+  if (!PySequence_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object)) return {};
+  const auto sizes = pybind11::reinterpret_steal<pybind11::object>(PySequence_Fast(object, ""));
+  if (!sizes) {
+    PyErr_Clear();
+    return {};
   }
+  c10::List<int64_t> shape;
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sizes.ptr()); ++i) {
+    const IValue size = read<int64_t>(PySequence_Fast_GET_ITEM(sizes.ptr(), i));
+    if (size.isNone()) return {};
+    shape.push_back(size.toInt());
+  }
+  return shape;
+}
 
-  Stored& get() { return pybind11::detail::cast_op<Stored&>(caster_); }
-
- private:
-  pybind11::detail::make_caster<Stored> caster_;
+struct Parameter {
+  IValue (*read)(PyObject*);
+  const char* expected;  // In Python's words.
+  bool optional = false;
 };
+
+Parameter parameter_of(const c10::TypePtr& type, const std::string& name) {
+  switch (type->kind()) {
+    case TypeKind::OptionalType: {
+      const Parameter inner = parameter_of(type->containedType(0), name);
+      return {inner.read, inner.expected, true};
+    }
+    case TypeKind::TensorType:  // The add_ norms take None where their schemas say Tensor.
+      return {name == "residual" ? read_tensor_or_none : read_tensor, "Tensor"};
+    case TypeKind::ListType:
+      return {read_shape, "a sequence of ints"};
+    case TypeKind::ScalarTypeType:
+      return {read_dtype, "torch.dtype"};
+    case TypeKind::StringType:
+      return {read<std::string>, "str"};
+    case TypeKind::FloatType:
+      return {read<double>, "float"};
+    case TypeKind::BoolType:
+      return {read<bool>, "bool"};
+    case TypeKind::IntType:
+    case TypeKind::SymIntType:
+      return {read<int64_t>, "int"};
+    default:
+      TORCH_CHECK(false, "warpnorm: no binding takes ", name, " of type ", type->str());
+  }
+}
 
 // A function in Python's own calling convention, which is quicker to enter than pybind's.
 struct Binding {
+  c10::OperatorHandle op;
+  std::string name;
+  std::vector<Parameter> parameters;
   PyMethodDef definition;
-  Py_ssize_t arity;
-  std::function<pybind11::object(PyObject* const*)> call;
+
+  [[noreturn]] void refuse(size_t index, PyObject* object) const {
+    const Parameter& parameter = parameters[index];
+    std::string found = Py_TYPE(object)->tp_name;
+    if (parameter.read == read_shape && (PyTuple_Check(object) || PyList_Check(object))) {
+      found = pybind11::repr(object);
+    } else if (parameter.read == read<int64_t> && PyLong_Check(object)) {
+      found = "one of more than 64 bits";
+    }
+    C10_THROW_ERROR(TypeError, c10::str("warpnorm: ", name, "(): argument '",
+                                        op.schema().arguments()[index].name(), "' must be ",
+                                        parameter.expected, ", not ", found));
+  }
 };
 
-PyObject* invoke(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+PyObject* as_python(c10::ArrayRef<IValue> results) {
+  if (results.size() == 1 && results[0].isTensor()) return THPVariable_Wrap(results[0].toTensor());
+  if (results.size() == 1 && results[0].isList()) return as_python(results[0].toListRef());
+  pybind11::tuple tuple(results.size());
+  for (size_t i = 0; i < results.size(); ++i) tuple[i] = results[i].toTensor();
+  return tuple.release().ptr();
+}
+
+PyObject* invoke(PyObject* capsule, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   const auto& binding = *static_cast<const Binding*>(PyCapsule_GetPointer(capsule, nullptr));
-  TORCH_CHECK_TYPE(count == binding.arity, "warpnorm: expected ", binding.arity, " arguments");
-  pybind11::detail::loader_life_support temporaries;
-  return binding.call(arguments).release().ptr();
+  const std::vector<Parameter>& parameters = binding.parameters;
+  TORCH_CHECK_TYPE(count == std::ssize(parameters), "warpnorm: expected ", parameters.size(),
+                   " arguments");
+  torch::jit::Stack stack;
+  stack.reserve(count);
+  // The call drops its arguments. If those were C++'s last references, each would take the GIL.
+  c10::SmallVector<at::Tensor, 6> held;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (parameters[i].optional && objects[i] == Py_None) {
+      stack.emplace_back();
+      continue;
+    }
+    const IValue& argument = stack.emplace_back(parameters[i].read(objects[i]));
+    if (argument.isNone()) binding.refuse(i, objects[i]);
+    if (argument.isTensor()) held.push_back(argument.toTensor());
+  }
+  {
+    const pybind11::gil_scoped_release released;
+    binding.op.callBoxed(stack);
+  }
+  return as_python(stack);
   END_HANDLE_TH_ERRORS
 }
 
-const c10::FunctionSchema& schema_of(const std::string& name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(("warpnorm::" + name).c_str(), "").schema();
-}
-
-// The parameters take their names from the op's schema.
-template <typename Result, typename... Parameters>
-void bind(pybind11::module_& module, const char* name, Result (*function)(Parameters...)) {
-  const auto* schema = &schema_of(name);
-  const auto without_gil = [=](Parameters... values) {
-    const pybind11::gil_scoped_release released;
-    return function(values...);
-  };
-  const auto call = [=]<size_t... I>(std::index_sequence<I...>) {
-    return [=](PyObject* const* objects) {
-      return pybind11::cast(
-          without_gil(Argument<std::decay_t<Parameters>>(*schema, I, objects[I]).get()...));
-    };
-  }(std::index_sequence_for<Parameters...>());
+void add_binding(pybind11::module_& module, const c10::OperatorHandle& op,
+                 const std::string& name) {
   static std::deque<Binding> bindings;  // Python keeps pointers to these.
+  Binding& binding = bindings.emplace_back(Binding{op, name, {}, {}});
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    binding.parameters.push_back(parameter_of(argument.real_type(), argument.name()));
+  }
   const auto entry = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(invoke));
-  Binding& binding = bindings.emplace_back(
-      Binding{{name, entry, METH_FASTCALL, nullptr}, sizeof...(Parameters), call});
-  module.attr(name) = pybind11::reinterpret_steal<pybind11::object>(
+  binding.definition = {binding.name.c_str(), entry, METH_FASTCALL, nullptr};
+  module.attr(name.c_str()) = pybind11::reinterpret_steal<pybind11::object>(
       PyCFunction_New(&binding.definition, pybind11::capsule(&binding).ptr()));
 }
 
@@ -107,29 +159,15 @@ PyObject* is_tracing(PyObject* /*module*/, PyObject* /*unused*/) {
 
 }  // namespace
 
+// libwarpnorm has been loaded, and has registered its ops.
 PYBIND11_MODULE(_C, module) {
-  using namespace warpnorm;
   static PyMethodDef helpers[] = {{"is_tracing", is_tracing, METH_NOARGS, nullptr}, {}};
   PyModule_AddFunctions(module.ptr(), helpers);
-  bind(module, "layer_norm", layer_norm);
-  bind(module, "rms_norm", rms_norm);
-  bind(module, "add_layer_norm", add_layer_norm);
-  bind(module, "add_rms_norm", add_rms_norm);
-  bind(module, "gated_rms_norm", gated_rms_norm);
-  bind(module, "modulated_layer_norm", modulated_layer_norm);
-  bind(module, "modulated_rms_norm", modulated_rms_norm);
-  bind(module, "quantized_rms_norm", quantized_rms_norm);
-  bind(module, "channels_first_layer_norm", channels_first_layer_norm);
-  bind(module, "channels_first_rms_norm", channels_first_rms_norm);
-  bind(module, "group_norm", group_norm);
-  bind(module, "batch_norm", batch_norm);
-  bind(module, "instance_norm", instance_norm);
-  bind(module, "weight_norm", weight_norm);
-  bind(module, "relu", relu);
-  bind(module, "gelu", gelu);
-  bind(module, "silu", silu);
-  bind(module, "activation", activation);
-  bind(module, "gated_activation", gated_activation);
-  bind(module, "swiglu", swiglu);
-  bind(module, "geglu", geglu);
+  constexpr std::string_view kPrefix = "warpnorm::";
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& op : dispatcher.getAllOpNames()) {
+    if (!op.name.starts_with(kPrefix) || op.name[kPrefix.size()] == '_') continue;
+    add_binding(module, dispatcher.findSchemaOrThrow(op.name.c_str(), ""),
+                op.name.substr(kPrefix.size()));
+  }
 }

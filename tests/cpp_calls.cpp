@@ -37,6 +37,9 @@ extern "C" const char* mismatches() {
   expect("gated_activation", wn::gated_activation(x, {}, "sigmoid", 0.5, 2, true),
          x.slice(2, 0, 8, 2).clamp_max(0.5).sigmoid() * (x.slice(2, 1, 8, 2).clamp(-0.5, 0.5) + 2));
 
+  expect("relu6", wn::relu6(5 * x), (5 * x).clamp(0, 6));
+  expect("hardswish", wn::hardswish(3 * x), x * (3 * x + 3).clamp(0, 6) / 2);
+
   const auto quantized = wn::quantized_rms_norm(x, {8}, weight - 1, eps, y, 1, at::kChar);
   expect("quantized_rms_norm", quantized.at(0) * quantized.at(1), rms(x + y), 0.03);
   expect("quantized_rms_norm", quantized.at(2), x + y);

@@ -487,8 +487,8 @@ def fused_training_matches_one_process(mesh, wrap, how, recompute):
     assert_same_parameters(parallel, single)
     loss = parallel(batches[0]).sum()
     in_backward = fused_ops_in(loss.backward)
-    assert {"warpnorm::_row_norm_backward", "warpnorm::_activation_backward"} <= in_backward
-    assert ("warpnorm::_activation" in in_backward) == recompute
+    assert "warpnorm::_fused_backward" in in_backward
+    assert ("warpnorm::_fused" in in_backward) == recompute
 
 
 for wrap, how, recompute in product(("ddp", "fsdp2"), ("patch", "backend"), (False, True)):
@@ -507,7 +507,7 @@ def unpatching_one_sharded_model_leaves_another_fused(mesh):
     warpnorm.unpatch(first)
     x = torch.randn(2, 16)
     assert not fused_ops_in(lambda: first(x))
-    assert "warpnorm::_row_norm" in fused_ops_in(lambda: second(x))
+    assert "warpnorm::_fused" in fused_ops_in(lambda: second(x))
 
 
 @scenario

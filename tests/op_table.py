@@ -16,7 +16,7 @@ import warpnorm
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 DTYPES = [torch.float32, *HALF_DTYPES, torch.float64]
 KINDS = list(reference.ACTIVATIONS)
-FUSED_KINDS = ["relu", "gelu", "silu"]
+FUSED_KINDS = ["relu", "relu6", "gelu", "silu", "hardswish"]
 
 FULL_SIZE = ("input", "residual", "gate", "up", "v")
 MODULATION = ("scale", "shift")
@@ -191,6 +191,8 @@ OPS = [
     Op("weight_norm", "weight_norm", "weight", "v g"),
     Op("weight_norm_dim1", "weight_norm", "weight", "v g", {"dim": 1}),
     Op("relu", "relu", "pointwise", "input"),
+    Op("relu6", "relu6", "pointwise", "input"),
+    Op("hardswish", "hardswish", "pointwise", "input"),
     Op("gelu", "gelu", "pointwise", "input"),
     Op("silu", "silu", "pointwise", "input"),
     Op("activation", "activation", "pointwise", "input bias", {"kind": "gelu_tanh"}),

@@ -12,6 +12,8 @@ ACTIVATIONS = {
     None: lambda x: x,
     "relu": torch.relu,
     "relu2": lambda x: torch.relu(x) ** 2,
+    "relu6": lambda x: torch.relu(x) - torch.relu(x - 6),
+    "hardswish": lambda x: x * (torch.relu(x + 3) - torch.relu(x - 3)) / 6,
     "gelu": lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2,
     "gelu_tanh": lambda x: x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),

@@ -6,8 +6,11 @@ for each tensor argument, by name. Nothing here uses torch or warpnorm.
 """
 
 import math
+from importlib.metadata import version
 
 import numpy as np
+
+_TORCH_FROM_2_14 = tuple(map(int, version("torch").split(".")[:2])) >= (2, 14)
 
 # ---- Rounding ----
 
@@ -53,9 +56,16 @@ def _gelu_tanh(x):
     return _times_sigmoid(x, k * (x + 0.044715 * x**3), k * (1 + 3 * 0.044715 * x**2))
 
 
+def _hardswish(x):
+    slope = np.where(x <= -3, 0, np.where(x >= 3, 1, x / 3 + 0.5))
+    return x * np.clip(x + 3, 0, 6) / 6, slope
+
+
 ACTIVATIONS = {
     "relu": lambda x: (np.maximum(x, 0), (x > 0) * 1.0),
     "relu2": lambda x: (np.maximum(x, 0) ** 2, 2 * np.maximum(x, 0)),
+    "relu6": lambda x: (np.clip(x, 0, 6), ((x > 0) & (x < 6)) * 1.0),
+    "hardswish": _hardswish,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x, 1.702),
@@ -75,6 +85,11 @@ def activation(input, kind, bias=None):
     return {"output": value}, backward
 
 
+def _clamps(x, limit):
+    """Where the limit stops the gradient. At the limit itself, torch's clamp does from 2.14 on."""
+    return (x > limit) | ((x == limit) & _TORCH_FROM_2_14 & np.isfinite(limit))
+
+
 def gated_activation(gate, up=None, *, kind, limit=None, up_offset=0.0, interleaved=False):
     packed, shape, limit = up is None, gate.shape, np.inf if limit is None else limit
     if packed:
@@ -83,8 +98,8 @@ def gated_activation(gate, up=None, *, kind, limit=None, up_offset=0.0, interlea
     factor = np.clip(up, -limit, limit) + up_offset
 
     def backward(grad):
-        dgate = np.where(gate > limit, 0, grad * factor * slope)
-        dup = np.where(np.abs(up) > limit, 0, grad * value)
+        dgate = np.where(_clamps(gate, limit), 0, grad * factor * slope)
+        dup = np.where(_clamps(np.abs(up), limit), 0, grad * value)
         if packed:
             return {"gate": np.stack([dgate, dup], -1 if interleaved else -2).reshape(shape)}
         return {"gate": dgate, "up": dup}
@@ -94,6 +109,14 @@ def gated_activation(gate, up=None, *, kind, limit=None, up_offset=0.0, interlea
 
 def relu(input):
     return activation(input, "relu")
+
+
+def relu6(input):
+    return activation(input, "relu6")
+
+
+def hardswish(input):
+    return activation(input, "hardswish")
 
 
 def gelu(input, approximate="none"):

@@ -27,6 +27,7 @@ def fused(x, kind):
     return warpnorm.batch_norm(x.view(1, 1, -1), mean, variance, eps=0, activation=kind).view(-1)
 
 
+CEILINGS = {"sigmoid": 1, "relu6": 6}
 FORMS = [(form, kind) for form in (plain, biased, gated) for kind in KINDS]
 EVERY_FORM = pytest.mark.parametrize(("form", "kind"), FORMS + [(fused, k) for k in FUSED_KINDS])
 
@@ -63,12 +64,12 @@ def test_every_finite_half_value(native_backend, kind, dtype):
 def test_limits_at_infinity_and_nan(backend, form, kind, dtype):
     x = torch.tensor([-torch.inf, torch.inf, torch.nan, 0.0], dtype=dtype, device=backend.device)
     value, slope = value_and_slope(form, kind, x)
-    at_ends = [0, 1, np.nan, 0.5] if kind == "sigmoid" else [0, np.inf, np.nan, 0]
+    at_ends = [0, CEILINGS.get(kind, np.inf), np.nan, 0.5 if kind == "sigmoid" else 0]
     np.testing.assert_allclose(value, at_ends, rtol=1e-6)
-    at_infinity = {"relu2": np.inf, "sigmoid": 0}.get(kind, 1)
-    at_nan = 1 if kind == "relu" else np.nan  # ReLU passes the gradient, as torch's does.
+    at_infinity = {"relu2": np.inf}.get(kind, kind not in CEILINGS)
+    at_nan = 1 if kind in ("relu", "relu6") else np.nan  # They pass it on, as torch's ReLU does.
     np.testing.assert_array_equal(slope[:3], [0, at_infinity, at_nan])
-    at_zero = {"relu": 0, "relu2": 0, "sigmoid": 0.25}.get(kind, 0.5)
+    at_zero = {"relu": 0, "relu2": 0, "relu6": 0, "sigmoid": 0.25}.get(kind, 0.5)
     assert slope[3] == pytest.approx(at_zero, abs=1e-6)
 
 
@@ -77,9 +78,50 @@ def test_large_finite_values_saturate(backend, kind):
     large = torch.logspace(2, 38, 73, device=backend.device)
     value, slope = value_and_slope(plain, kind, torch.cat([large, -large]))
     ramp = parity.to_numpy(torch.cat([large, 0 * large]))
-    want_value, want_slope = (np.sign(ramp), 0) if kind == "sigmoid" else (ramp, np.sign(ramp))
+    want_value, want_slope = (
+        np.minimum(ramp, CEILINGS.get(kind, np.inf)),
+        np.sign(ramp) * (kind not in CEILINGS),
+    )
     np.testing.assert_allclose(value, want_value, rtol=1e-6, atol=1e-30)
     np.testing.assert_allclose(slope, want_slope, rtol=1e-6, atol=1e-30)
+
+
+def slopes_by_kernel_and_by_plain_definition(function, x):
+    x = x.detach().requires_grad_()
+    return [
+        torch.autograd.grad(function(x).sum(), x, create_graph=plain)[0] for plain in (False, True)
+    ]
+
+
+def and_neighbours(points, dtype, device):
+    x = torch.tensor(points, dtype=dtype, device=device)
+    return torch.cat([x, x.nextafter(x - 1), x.nextafter(x + 1)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("form", [plain, gated, fused])
+@pytest.mark.parametrize("kind", ["relu6", "hardswish"])
+def test_the_slope_at_a_kink_is_torch_s(backend, kind, form, dtype):
+    x = and_neighbours([-3, 3, 6], dtype, backend.device)
+    x = torch.cat([x, x.new_zeros(1)])
+    want, _ = slopes_by_kernel_and_by_plain_definition(getattr(torch.nn.functional, kind), x)
+    for got in slopes_by_kernel_and_by_plain_definition(lambda x: form(x, kind), x):
+        torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("limit", [7.0, 0.1])
+def test_the_slope_at_a_limit_is_that_of_torch_s_clamp(backend, limit, dtype):
+    def stock(x):
+        return x.clamp(max=limit).relu() * (x.clamp(-limit, limit) + 1)
+
+    def ours(x):
+        return warpnorm.gated_activation(x, x, kind="relu", limit=limit, up_offset=1)
+
+    x = and_neighbours([limit], dtype, backend.device)
+    want, _ = slopes_by_kernel_and_by_plain_definition(stock, x)
+    for got in slopes_by_kernel_and_by_plain_definition(ours, x):
+        torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -91,9 +133,7 @@ def test_a_limit_at_equality_infinity_and_nan(backend, interleaved, dtype):
     got = warpnorm.gated_activation(
         pairs, kind="relu", limit=2, up_offset=0.5, interleaved=interleaved
     )[:, 0]
-    # torch.clamp's gradient at the limit depends on the version.
-    want = torch.where(gate > 2, 2, gate).relu()
-    want = want * (torch.where(up.abs() > 2, up.detach().clamp(-2, 2), up) + 0.5)
+    want = gate.clamp(max=2).relu() * (up.clamp(-2, 2) + 0.5)
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     slopes = [torch.autograd.grad(y.sum(), pairs)[0][~want.isnan()] for y in (got, want)]
     assert torch.equal(*slopes)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
@@ -44,6 +45,31 @@ def test_autocast_returns_the_type_that_torch_does(device, op, half):
         assert error <= parity.TOLERANCE[output.dtype]
         output.sum().backward()
         assert all(x.grad.dtype == x.dtype for x in call.differentiable.values())
+
+
+@pytest.fixture
+def cuda_autocast():
+    """For fake tensors. `torch.autocast` turns itself off where there is no GPU."""
+    dtype = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_enabled("cuda", True)
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    yield
+    torch.set_autocast_enabled("cuda", False)
+    torch.set_autocast_dtype("cuda", dtype)
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if op.function.endswith(("layer_norm", "rms_norm", "group_norm"))]
+)
+def test_cuda_autocast_takes_a_mix_of_half_types_as_torch_does(cuda_autocast, op):
+    real = op.call(None, torch.float16, input=torch.bfloat16)
+    with FakeTensorMode():
+        call = real.map(lambda x: torch.empty(x.shape, dtype=x.dtype, device="cuda"))
+        norm = "rms_norm" if op.function.endswith("rms_norm") else "layer_norm"
+        want = getattr(F, norm)(call.input, call.input.shape[-1:])
+        if want.dtype != torch.float32:
+            pytest.skip("this torch has no autocast rule for that norm")
+        assert call()[0].dtype == torch.float32
 
 
 @pytest.mark.parametrize("op", family("row"))

@@ -116,5 +116,4 @@ def test_an_exported_program_gives_the_same_results_on_the_fused_ops(path):
     _, x, output = torch.load(path.with_name(f"state-{path.stem.partition('-')[2]}.pt"))
     module = torch.export.load(path).module()
     assert_close(module(x), output)
-    kernels = {f"warpnorm::_{name}" for name in ("row_norm", "channel_norm", "activation")}
-    assert fused_ops(lambda: module(x)) == kernels
+    assert "warpnorm::_fused" in fused_ops(lambda: module(x))

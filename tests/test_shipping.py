@@ -46,8 +46,7 @@ def test_an_aotinductor_package_runs_the_fused_ops_at_any_batch_size(tmp_path):
     loaded = torch._inductor.aoti_load_package(path)
     for inputs in map(model.inputs, (5, 1)):
         assert_close(loaded(*inputs), model(*inputs), **CLOSE)
-    kernels = {f"warpnorm::_{name}" for name in ("row_norm", "channel_norm", "activation")}
-    assert kernels <= probes.ops_run(lambda: loaded(*inputs))
+    assert "warpnorm::_fused" in probes.ops_run(lambda: loaded(*inputs))
 
 
 def assert_same_in_onnx_runtime(path, model, **tolerance):

@@ -188,6 +188,7 @@ UNREADABLE = {
     ("name", "kind"),
     [
         *[("relu", kind) for kind in UNREADABLE if kind != "complex"],
+        *[("relu6", kind) for kind in ("int64", "uint8", "quantised")],
         *[("gelu", "mkldnn"), ("gelu", "quantised"), ("silu", "complex")],
         *[("rms_norm", "complex"), ("batch_norm_eval", "mkldnn")],
     ],

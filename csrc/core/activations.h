@@ -16,12 +16,33 @@
 
 namespace warpnorm {
 
-enum class Activation : uint8_t { Identity, Relu, Relu2, Gelu, GeluTanh, QuickGelu, Silu, Sigmoid };
+enum class Activation : uint8_t {
+  Identity,
+  Relu,
+  Relu2,
+  Gelu,
+  GeluTanh,
+  QuickGelu,
+  Silu,
+  Sigmoid,
+  Relu6,
+  Hardswish
+};
 
 template <typename M>
 using ValueOf = typename M::Value;
 
 inline constexpr double kLog2E = 1.4426950408889634;
+
+// condition ? a : b, for a forward formula, which also runs on tensors as the plain definition.
+template <typename M, typename Condition>
+WARPNORM_INLINE ValueOf<M> where(Condition condition, ValueOf<M> a, ValueOf<M> b) {
+  if constexpr (std::is_class_v<Condition>) {
+    return M::where(condition, a, b);
+  } else {
+    return condition ? a : b;
+  }
+}
 
 // Each formula has its `kind` and `name`, forward(x) = f(x), and backward(x, grad) = f'(x) * grad.
 namespace formula {
@@ -67,6 +88,37 @@ struct Relu2 {
   static WARPNORM_INLINE ValueOf<M> backward(ValueOf<M> x, ValueOf<M> grad) {
     const auto positive = Relu::forward<M>(x);
     return (positive + positive) * grad;
+  }
+};
+
+struct Relu6 {
+  static constexpr Activation kind = Activation::Relu6;
+  static constexpr const char* name = "relu6";
+
+  template <typename M>
+  static WARPNORM_INLINE ValueOf<M> forward(ValueOf<M> x) {
+    return M::at_most(Relu::forward<M>(x), M::splat(6));
+  }
+  template <typename M>
+  static WARPNORM_INLINE ValueOf<M> backward(ValueOf<M> x, ValueOf<M> grad) {
+    return x >= M::splat(6) ? M::splat(0) : Relu::backward<M>(x, grad);
+  }
+};
+
+// x * clamp(x + 3, 0, 6) / 6. As in torch, each kink has the slope of its straight side.
+struct Hardswish {
+  static constexpr Activation kind = Activation::Hardswish;
+  static constexpr const char* name = "hardswish";
+
+  template <typename M>
+  static WARPNORM_INLINE ValueOf<M> forward(ValueOf<M> x) {
+    const auto inside = M::at_most(M::at_least(x, M::splat(-3)), M::splat(3));
+    return where<M>(x >= M::splat(3), x, inside * M::splat(1.0 / 6) * (inside + M::splat(3)));
+  }
+  template <typename M>
+  static WARPNORM_INLINE ValueOf<M> backward(ValueOf<M> x, ValueOf<M> grad) {
+    const auto curved = M::fma(x, M::splat(1.0 / 3), M::splat(0.5)) * grad;
+    return x <= M::splat(-3) ? M::splat(0) : x >= M::splat(3) ? grad : curved;
   }
 };
 
@@ -202,8 +254,12 @@ struct ActivationTable {
   }
 };
 
-using PointwiseActivations =
-    ActivationTable<formula::Relu, formula::Relu2, formula::Gelu, formula::GeluTanh,
-                    formula::QuickGelu, formula::Silu, formula::Sigmoid>;
+using PointwiseActivations = ActivationTable<formula::Relu, formula::Relu2, formula::Gelu,
+                                             formula::GeluTanh, formula::QuickGelu, formula::Silu,
+                                             formula::Sigmoid, formula::Relu6, formula::Hardswish>;
+
+// Those that may follow a channel norm. Each is another build of that family's kernels.
+using FusedActivations = ActivationTable<formula::Identity, formula::Relu, formula::Gelu,
+                                         formula::Silu, formula::Relu6, formula::Hardswish>;
 
 }  // namespace warpnorm

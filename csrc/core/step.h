@@ -1,5 +1,6 @@
 // What a step is made of. A step is the arithmetic that one kernel does around its reduction: a
-// struct in core/steps/ that lists its operands and holds its formulas.
+// struct in core/steps/ that holds its formulas, and lists its `Operands` and those of them that
+// are `Saved` for backward.
 //
 // Formulas are generic over the policy M of activations.h, whose Value may also be a thread's pack
 // of elements, or a whole tensor. For steps it provides as well
@@ -32,8 +33,7 @@ struct Operand {
   static constexpr int slot = Slot;
   static constexpr Extent extent = E;
   static constexpr bool required = false;
-  // Whether backward needs it, and whether it has a gradient.
-  static constexpr bool saved = true, differentiable = true;
+  static constexpr bool differentiable = true;
   // Adding this changes no value, not even the sign of a zero.
   static constexpr double absent = -0.0;
 
@@ -62,16 +62,20 @@ template <typename At>
 using ValueAt = ValueOf<typename At::Math>;
 
 // A step around a norm over rows, with the defaults that it may override. In forward:
-//   summed = sum(at), if kSums and it is asked for. It is stored, and is the Input from then on.
+//   summed = sum(at), if kSums and it is asked for. It is stored, and is the Input from then on,
+//     in backward too.
 //   output = finish(at, xhat), where xhat normalises source(at).
 // In backward, finish_backward(at, xhat, grad_output) gives the gradient of xhat, and
 // source_backward(at, grad) takes that of the source. Both report their operands' gradients.
 struct RowStep {
   static constexpr Family family = Family::Rows;
   static constexpr bool kMayCenter = true;
-  // Whether it can have a sum, and whether it has one even with no residual to add.
+  // Whether it can have a sum, and whether it has one even with only the input given.
   static constexpr bool kSums = false, kAlwaysSums = false;
-  // Whether the operand that is added has the very gradient of the input.
+  // The operands that sum() reads. The sum has the type of the last Element among them that is
+  // given. One that is not saved gets a gradient of the sum's shape and type.
+  using Addends = List<>;
+  // Whether those have the very gradient of the input.
   static constexpr bool kSharesGradient = false;
   // Whether each row of the output is scaled into bytes: see quantization.h.
   static constexpr bool kQuantizes = false;

@@ -14,24 +14,37 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// A Call's settings as plain values, which compiled autograd can hash, and which operands it had.
-c10::IValue saved_settings(const Call& call, int64_t edges) {
-  return c10::ivalue::Tuple::create(std::vector<c10::IValue>{
-      edges, call.step, static_cast<int>(call.form), call.size, static_cast<int>(call.activation),
-      call.input().scalar_type(), call.eps, call.options[0], call.options[1], call.options[2],
-      call.options[3]});
-}
+// What a node keeps besides tensors, as values that compiled autograd can hash.
+struct Record {
+  Call call;          // Without its operands, and with the dtype of the input's gradient.
+  int64_t edges = 0;  // A bit for each slot that held a differentiable operand.
 
-Call restored_call(c10::ArrayRef<c10::IValue> saved) {
-  Call call{.step = static_cast<int>(saved[1].toInt()),
-            .form = static_cast<Form>(saved[2].toInt()),
-            .size = saved[3].toSymInt(),
-            .activation = static_cast<Activation>(saved[4].toInt()),
-            .eps = saved[6].toDouble(),
-            .dtype = saved[5].toScalarType()};
-  for (int i = 0; i < kOptions; ++i) call.options[i] = saved[7 + i].toDouble();
-  return call;
-}
+  void for_each_field(const auto& f) {
+    std::apply(
+        [&](auto&... field) { (f(field), ...); },
+        std::tie(edges, call.step, call.form, call.size, call.activation, call.eps, call.dtype));
+    for (double& option : call.options) f(option);
+  }
+
+  c10::IValue packed() {
+    std::vector<c10::IValue> values;
+    values.reserve(kFields);
+    for_each_field([&]<typename T>(const T& field) { values.emplace_back(Packed<T>(field)); });
+    return c10::ivalue::Tuple::create(std::move(values));
+  }
+
+  static Record unpacked(const c10::IValue& tuple) {
+    Record record;
+    const c10::IValue* next = tuple.toTupleRef().elements().begin();
+    record.for_each_field([&]<typename T>(T& field) { field = T(next++->to<Packed<T>>()); });
+    return record;
+  }
+
+ private:
+  static constexpr size_t kFields = 7 + kOptions;
+  template <typename T>
+  using Packed = std::conditional_t<std::is_enum_v<T> || std::is_integral_v<T>, int64_t, T>;
+};
 
 // Autograd may hand a dense result a sparse gradient, as a sparse embedding or gather makes.
 Tensor densified(const Tensor& grad) {
@@ -68,6 +81,7 @@ Gradients plain_backward(Call call, const Tensor& stats, const Wanted& wanted) {
 }
 
 Gradients any_backward(Call& call, const Tensor& stats, Wanted wanted, bool summed) {
+  const Declaration& step = call.declaration();
   const Tensor &grad_output = call.operands[kGradOutput], &grad_summed = call.operands[kGradSummed];
   if (!grad_output.defined()) {
     const Tensor grad = std::exchange(call.operands[kGradSummed], {});
@@ -75,18 +89,23 @@ Gradients any_backward(Call& call, const Tensor& stats, Wanted wanted, bool summ
   }
   if (at::GradMode::is_enabled() || transforms_active() || is_dual_or_batched(grad_output) ||
       is_dual_or_batched(grad_summed)) {
-    if (summed) wanted[kInput] |= std::exchange(wanted[Residual::slot], false);
+    if (!summed) return plain_backward(call, stats, wanted);
+    // First as far as the sum, which is in the input's slot, and from there to the addends.
+    bool through_sum = false;
+    for (const int slot : step.addends) through_sum |= std::exchange(wanted[slot], false);
+    wanted[kInput] = through_sum;
     Gradients gradients = plain_backward(call, stats, wanted);
-    if (!summed || !wanted[kInput]) return gradients;
+    if (!through_sum) return gradients;
     const Gradients parts = plain_sum_backward(call, gradients[kInput]);
-    for (const int slot : {kInput, Residual::slot}) gradients[slot] = parts[slot];
+    for (const int slot : step.addends) gradients[slot] = parts[slot];
     return gradients;
   }
   if (!wanted[kInput]) call.dtype = call.input().scalar_type();
   const at::AutoDispatchBelowADInplaceOrView below;
   Gradients gradients = dispatch_backward(call, stats, wanted);
-  Tensor& added = gradients[Residual::slot];
-  if (call.declaration().shares_gradient && !added.defined()) added = gradients[kInput];
+  for (const int slot : step.addends) {
+    if (step.shares_gradient && !gradients[slot].defined()) gradients[slot] = gradients[kInput];
+  }
   return gradients;
 }
 
@@ -96,35 +115,38 @@ struct FusedFunction : torch::autograd::Function<FusedFunction> {
     Tensor stats;
   };
 
-  // The tensors are there for autograd to see. They are the call's differentiable operands.
-  static variable_list forward(AutogradContext* context, const Tensor& /*input*/,
-                               const OptionalTensor& /*first*/, const OptionalTensor& /*second*/,
-                               const OptionalTensor& /*third*/, const OptionalTensor& /*fourth*/,
-                               Pending* pending) {
+  // The operands are there for autograd to see: one for each slot that may have a gradient.
+  static variable_list forward(AutogradContext* context, Pending* pending,
+                               const auto&... /*operands*/) {
     const Call& call = pending->call;
     const at::AutoDispatchBelowADInplaceOrView below;
     auto [output, summed, stats] = dispatch_forward(call, true);
-    variable_list saved(kGradients + 1);
-    int64_t edges = 0;
-    for (int slot = 0; slot < kGradients; ++slot) {
+    Record record{{call.step,
+                   {},
+                   call.form,
+                   call.size,
+                   call.activation,
+                   call.eps,
+                   call.options,
+                   call.input().scalar_type()}};
+    variable_list saved(kOperands + 1);  // By slot, and then the statistics.
+    for (int slot = 0; slot < kOperands; ++slot) {
       const Declaration::Slot& declared = call.declaration().operands[slot];
       const Tensor& operand = call.operands[slot];
       if (declared.saved) saved[slot] = slot == kInput && summed.defined() ? summed : operand;
-      if (declared.differentiable && operand.defined()) edges |= int64_t{1} << slot;
+      if (declared.differentiable && operand.defined()) record.edges |= int64_t{1} << slot;
     }
     saved.back() = pending->stats = std::move(stats);
     context->save_for_backward(std::move(saved));
-    context->saved_data["settings"] = saved_settings(call, edges);
+    context->saved_data["record"] = record.packed();
     context->set_materialize_grads(false);
     return summed.defined() ? variable_list{output, summed} : variable_list{output};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     variable_list saved = context->get_saved_variables();
-    const auto& settings = context->saved_data["settings"].toTupleRef().elements();
-    const int64_t edges = settings[0].toInt();
-    Call call = restored_call(settings.asArrayRef());
-    std::move(saved.begin(), saved.begin() + kGradients, call.operands.begin());
+    auto [call, edges] = Record::unpacked(context->saved_data["record"]);
+    std::move(saved.begin(), saved.begin() + kOperands, call.operands.begin());
     const bool summed = grads.size() == 2;
     call.operands[kGradOutput] = densified(grads[0]);
     if (summed) call.operands[kGradSummed] = densified(grads[1]);
@@ -134,9 +156,9 @@ struct FusedFunction : torch::autograd::Function<FusedFunction> {
       wanted[slot] = (edges >> slot & 1) != 0 && context->needs_input_grad(edge++);
     }
     Gradients gradients = any_backward(call, saved.back(), wanted, summed);
-    variable_list result(kGradients + 1);  // One for each argument of forward.
+    variable_list result(1 + kGradients);  // For `pending`, and for each operand.
     for (int slot = 0; slot < kGradients; ++slot) {
-      if (wanted[slot]) result[slot] = std::move(gradients[slot]);
+      if (wanted[slot]) result[1 + slot] = std::move(gradients[slot]);
     }
     return result;
   }
@@ -158,11 +180,12 @@ Results record_forward(const Call& call, bool keep_stats) {
     if (records_gradient(call.operands[slot])) check_forward(call);  // Which refuses it.
   }
   const auto edge = [&](int slot) {
-    return optional(step.operands[slot].differentiable ? call.operands[slot] : Tensor());
+    return step.operands[slot].differentiable ? optional(call.operands[slot]) : std::nullopt;
   };
   FusedFunction::Pending pending{call, {}};
-  variable_list out =
-      FusedFunction::apply(call.input(), edge(1), edge(2), edge(3), edge(4), &pending);
+  variable_list out = [&]<int... Slot>(std::integer_sequence<int, Slot...>) {
+    return FusedFunction::apply(&pending, edge(Slot)...);
+  }(std::make_integer_sequence<int, kGradients>());
   out.resize(2);
   keep_stats |= step.family == Family::Channels;
   return {std::move(out[0]), std::move(out[1]), keep_stats ? std::move(pending.stats) : Tensor()};

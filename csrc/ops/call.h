@@ -1,6 +1,8 @@
 // One use of a step, forward or backward. Every public op comes down to one.
 #pragma once
 
+#include <torch/version.h>
+
 #include "ops/declaration.h"
 #include "ops/tensors.h"
 
@@ -45,12 +47,19 @@ struct Call {
   const Declaration& declaration() const { return kDeclarations[step]; }
   const Tensor& input() const { return operands[kInput]; }
   bool centered() const { return form == Form::Centered; }
+  bool draws() const { return declaration().key >= 0 && operands[declaration().key].defined(); }
   bool sums() const {
-    return declaration().always_sums || (declaration().sums && operands[Residual::slot].defined());
+    return declaration().always_sums || std::ranges::any_of(declaration().addends, [&](int slot) {
+             return slot != kInput && operands[slot].defined();
+           });
   }
   ScalarType summed_dtype() const {
-    const Tensor& residual = operands[Residual::slot];
-    return (residual.defined() ? residual : input()).scalar_type();
+    ScalarType dtype = input().scalar_type();
+    for (const int slot : declaration().addends) {
+      const bool full_size = declaration().operands[slot].extent == Extent::Element;
+      if (full_size && operands[slot].defined()) dtype = operands[slot].scalar_type();
+    }
+    return dtype;
   }
 };
 
@@ -66,6 +75,9 @@ using Wanted = std::array<bool, kGradients>;
 inline Options affine_options(const Tensor& weight, double offset, bool round_before_scale) {
   return {weight.defined() ? offset : 0, static_cast<double>(round_before_scale)};
 }
+
+// Whether torch's clamp has a slope at its very bound.
+inline constexpr bool kClampSlopesAtBound = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14;
 
 // The activation of that name in a table of formulas.
 template <typename Table>
@@ -99,6 +111,19 @@ inline std::string_view name_of(Activation kind) {
   return name;
 }
 
+template <typename Table>
+void check_activation(Activation kind) {
+  bool listed = false;
+  Table::visit(kind, [&](auto /*formula*/) { listed = true; });
+  if (!listed) parse_activation<Table>(name_of(kind));
+}
+
 inline std::string_view name_of(Form form) { return kFormNames.at(static_cast<size_t>(form)); }
+
+inline Form parse_form(std::string_view name) {
+  const auto* found = std::ranges::find(kFormNames, name);
+  TORCH_CHECK(found != kFormNames.end(), "warpnorm: unknown form '", name, "'");
+  return static_cast<Form>(found - kFormNames.begin());
+}
 
 }  // namespace warpnorm::ops

@@ -118,7 +118,7 @@ OperandCheck check_operands(const Call& call) {
   const c10::SymIntArrayRef column = geometry_of(call).check(call);
   const Tensor* sample = nullptr;
   for (int slot = kInput + 1; slot < kOperands; ++slot) {
-    const auto& [name, extent, required, saved, differentiable] = step.operands[slot];
+    const auto& [name, extent, required, differentiable, saved] = step.operands[slot];
     const Tensor& operand = call.operands[slot];
     TORCH_CHECK(operand.defined() || !required, "warpnorm: ", name, " must be a tensor");
     if (!operand.defined()) continue;

@@ -4,36 +4,52 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <string_view>
 
 #include "core/steps.h"
 
 namespace warpnorm::ops {
 
+template <typename Operands>
+inline constexpr auto kSlots = []<typename... All>(List<All...>) {
+  return std::array<int, sizeof...(All)>{All::slot...};
+}(Operands{});
+
 struct Declaration {
   struct Slot {
     const char* name = nullptr;  // Null if the step has no such operand.
     Extent extent = Extent::Element;
-    bool required = false, saved = false, differentiable = false;
+    bool required = false, differentiable = false, saved = false;
   };
 
   std::string_view name;
   Family family = Family::Rows;
   std::array<Slot, kOperands> operands;
+  std::span<const int> addends;  // Their slots.
+  int key = -1;                  // The slot of its Extent::Key, if it has one.
   // As in RowStep.
-  bool may_center = false, sums = false, always_sums = false, shares_gradient = false;
-  bool quantizes = false;
+  bool may_center = false, always_sums = false, shares_gradient = false, quantizes = false;
+
+  // Whether backward knows of that operand only that it went into the sum.
+  constexpr bool is_lost_in_sum(int slot) const {
+    return !operands[slot].saved && std::ranges::find(addends, slot) != addends.end();
+  }
 
   template <typename Step>
   static constexpr Declaration of() {
-    Declaration result{Step::name, Step::family, {}};
+    Declaration result{Step::name, Step::family, {}, {}};
     Step::Operands::for_each([&]<typename Operand>(Operand) {
+      static_assert(Operand::slot < (Operand::differentiable ? kGradients : kOperands));
       result.operands[Operand::slot] = {Operand::name, Operand::extent, Operand::required,
-                                        Operand::saved, Operand::differentiable};
+                                        Operand::differentiable};
+      if (Operand::extent == Extent::Key) result.key = Operand::slot;
     });
+    for (const int slot : kSlots<typename Step::Saved>) result.operands[slot].saved = true;
     if constexpr (std::is_base_of_v<RowStep, Step>) {
+      static_assert(Step::kSums == !kSlots<typename Step::Addends>.empty());
+      if constexpr (Step::kSums) result.addends = kSlots<typename Step::Addends>;
       result.may_center = Step::kMayCenter;
-      result.sums = Step::kSums;
       result.always_sums = Step::kAlwaysSums;
       result.shares_gradient = Step::kSharesGradient;
       result.quantizes = Step::kQuantizes;

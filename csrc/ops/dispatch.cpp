@@ -2,14 +2,10 @@
 
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include "ops/checks.h"
 #include "ops/runtime.h"
 
 namespace warpnorm::ops {
-namespace {
-
-std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
-
-}  // namespace
 
 void pass_lazy_views(torch::Library& library, const std::string& name) {
   for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate}) {
@@ -17,13 +13,21 @@ void pass_lazy_views(torch::Library& library, const std::string& name) {
   }
 }
 
-void define_public(torch::Library& library, const char* schema, MakeKernel kernel) {
-  library.def(schema, {at::Tag::pt2_compliant_tag});
+void define_public(torch::Library& library, const std::string& name,
+                   std::initializer_list<Parameter> parameters, const std::string& result,
+                   MakeKernel kernel) {
+  std::string list;
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  for (const Parameter& parameter : parameters) {
+    list.append(list.empty() ? "" : ", ").append(parameter.schema);
+    if (parameter.random) tags.push_back(at::Tag::nondeterministic_seeded);
+  }
+  library.def((name + "(" + list + ") -> " + result).c_str(), std::as_const(tags));
   for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd,
                          c10::DispatchKey::FuncTorchDynamicLayerFrontMode}) {
-    library.impl(name_in(schema).c_str(), torch::dispatch(key, kernel()));
+    library.impl(name.c_str(), torch::dispatch(key, kernel()));
   }
-  pass_lazy_views(library, name_in(schema));
+  pass_lazy_views(library, name);
 }
 
 void define_private(torch::Library& library, const char* schema, MakeKernel kernel,
@@ -60,14 +64,26 @@ bool records_gradient(c10::ArrayRef<Tensor> tensors) {
          });
 }
 
-ScalarType autocast_dtype(const char* aten_name, const Tensor& input) {
-  // Wherever torch gives one of its norms an autocast rule, the rule is to return float.
+void follow_autocast(Call& call, const char* aten_name, std::optional<ScalarType> out_dtype) {
+  // Wherever torch gives one of its norms an autocast rule, the rule is to cast all to float.
+  const ScalarType own = call.input().scalar_type();
   const c10::DispatchKey key =
-      (input.key_set() & c10::autocast_dispatch_keyset).highestPriorityTypeId();
+      (call.input().key_set() & c10::autocast_dispatch_keyset).highestPriorityTypeId();
   const bool widens =
       key != c10::DispatchKey::Undefined && !c10::impl::tls_is_dispatch_key_excluded(key) &&
       c10::Dispatcher::singleton().findSchemaOrThrow(aten_name, "").hasKernelForDispatchKey(key);
-  return widens ? accumulator_type(input.scalar_type()) : input.scalar_type();
+  call.dtype = out_dtype.value_or(widens ? accumulator_type(own) : own);
+  if (!widens) return;
+  // Kernels read one half type in place: the first in play. Only the other needs the cast.
+  ScalarType readable = call.dtype;
+  for (int slot = 0; slot < kOperands; ++slot) {
+    Tensor& operand = call.operands[slot];
+    if (!operand.defined() || !is_half(operand.scalar_type())) continue;
+    if (!is_half(readable)) readable = operand.scalar_type();
+    if (operand.scalar_type() == readable) continue;
+    check_storage(call.declaration().operands[slot].name, operand);
+    operand = operand.to(at::kFloat);
+  }
 }
 
 }  // namespace warpnorm::ops

@@ -29,16 +29,21 @@ torch::CppFunction kernel_of() {
   return torch::CppFunction(TORCH_FN(Function));
 }
 
-void define_public(torch::Library& library, const char* schema, MakeKernel kernel);
+inline std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
+
+struct Parameter {
+  std::string schema;
+  bool random;
+};
+
+// For WARPNORM_OP, of public/op.h.
+void define_public(torch::Library& library, const std::string& name,
+                   std::initializer_list<Parameter> parameters, const std::string& result,
+                   MakeKernel kernel);
 // Without an autograd kernel, the op has no derivative of its own. A result that can be absent is
 // declared `Tensor?`, or compilers will count on it.
 void define_private(torch::Library& library, const char* schema, MakeKernel kernel,
                     MakeKernel autograd = nullptr);
-
-template <auto Function>
-void define_public(torch::Library& library, const char* schema) {
-  define_public(library, schema, kernel_of<Function>);
-}
 
 template <auto... Functions>
 void define_private(torch::Library& library, const char* schema) {
@@ -54,7 +59,8 @@ bool is_dual_or_batched(const Tensor& tensor);
 bool needs_plain(const Call& call);
 bool records_gradient(c10::ArrayRef<Tensor> tensors);
 
-// The dtype that torch's own op of that name returns for `input` under the current autocast.
-ScalarType autocast_dtype(const char* aten_name, const Tensor& input);
+// Gives a norm's call its dtype: `out_dtype`, or else what torch's op of that name would return.
+// Where autocast has a rule for that op, it also takes a mix of half types as that op does.
+void follow_autocast(Call& call, const char* aten_name, std::optional<ScalarType> out_dtype = {});
 
 }  // namespace warpnorm::ops

@@ -48,16 +48,15 @@ Gradients backward(const Call& call, const Tensor& stats, Wanted wanted) {
     const Tensor& operand = call.operands[slot];
     const Declaration::Slot& declared = step.operands[slot];
     const bool element = declared.extent == Extent::Element;
-    // What was added to the input has not been kept. It had the type of the sum.
-    const bool added = step.sums && slot == Residual::slot;
+    const bool added = step.is_lost_in_sum(slot);
     if (!declared.differentiable || !(operand.defined() || added)) continue;
     if (!wanted[slot] && !(element && step.family == Family::Pointwise)) continue;
     if (!element) {
       gradients[slot] = allocate(input, operand.sym_sizes(), operand.scalar_type());
       continue;
     }
-    wanted[kInput] =
-        true;  // Kernels take its gradient for the sign that any of its size is wanted.
+    // Kernels take the input's gradient for the sign that any of its size is wanted.
+    wanted[kInput] = true;
     const ScalarType dtype = slot == kInput ? call.dtype : (added ? input : operand).scalar_type();
     if (added && step.shares_gradient && dtype == call.dtype) continue;
     gradients[slot] = geometry.allocate_element(call, dtype);

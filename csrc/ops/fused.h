@@ -5,19 +5,28 @@
 
 namespace warpnorm::ops {
 
+// Results, as a schema spells them.
+using Triple = std::tuple<Tensor, OptionalTensor, OptionalTensor>;
+
+inline Triple as_triple(Results results) {
+  return {std::move(results.output), optional(std::move(results.summed)),
+          optional(std::move(results.stats))};
+}
+
 // For a public op. It takes the plain definition where no kernel can serve.
 Results run(const Call& call);
 
-// Through the dispatcher, to the private op that serves the call.
+// Through the dispatcher, to `_fused` and `_fused_backward`.
 Results dispatch_forward(const Call& call, bool keep_stats);
 Gradients dispatch_backward(const Call& call, const Tensor& stats, Wanted wanted);
 
-// The private ops' autograd kernel.
+// `_fused`'s autograd kernel.
 Results record_forward(const Call& call, bool keep_stats);
 
-// Their kernels on every device: they check, allocate, and launch unless the device is meta.
+// The private ops' kernels on every device: they check, allocate, and launch unless the device is
+// meta.
 Results forward(const Call& call, bool keep_stats);
-// The gradient of the operand that shares the input's is absent, unless its type differs.
+// A gradient that shares the input's is absent, unless its type differs.
 Gradients backward(const Call& call, const Tensor& stats, Wanted wanted);
 
 }  // namespace warpnorm::ops

@@ -20,17 +20,33 @@ Tensor self_gated(const Tensor& x, const Gate& gate) {
   return at::where(saturated, x, inside * gate(inside));
 }
 
+// The policy of core/activations.h on whole tensors. As in torch's ReLU, a bound has no slope.
+struct FormulaMath {
+  using Value = Tensor;
+
+  static double splat(double x) { return x; }
+  static Tensor abs(const Tensor& x) { return x.abs(); }
+  static Tensor fma(const Tensor& a, const auto& b, const auto& c) { return a * b + c; }
+  static Tensor reciprocal(const Tensor& x) { return x.reciprocal(); }
+  static Tensor exp2(const Tensor& x) { return x.exp2(); }
+  static Tensor where(const Tensor& c, const Tensor& a, const Tensor& b) { return a.where(c, b); }
+  static Tensor at_least(const Tensor& x, double bound) { return at::where(x <= bound, bound, x); }
+  static Tensor at_most(const Tensor& x, double bound) { return at::where(x >= bound, bound, x); }
+};
+
+// An activation is its own formula, unless that overflows on the way to its derivatives, or is a
+// fit. Those follow.
 template <typename Formula>
-Tensor activate(const Tensor& x, formula::SigmoidWeighted<Formula> /*formula*/) {
+Tensor activate(const Tensor& x, Formula /*formula*/) {
+  return Formula::template forward<FormulaMath>(x);
+}
+
+template <typename Formula>
+  requires std::is_base_of_v<formula::SigmoidWeighted<Formula>, Formula>
+Tensor activate(const Tensor& x, Formula /*formula*/) {
   return self_gated(x, [](const Tensor& u) {
     return (u * (Formula::linear + Formula::cubic * u * u)).sigmoid();
   });
-}
-
-Tensor activate(const Tensor& x, formula::Relu /*formula*/) { return at::where(x <= 0, 0, x); }
-
-Tensor activate(const Tensor& x, formula::Relu2 /*formula*/) {
-  return activate(x, formula::Relu{}).square();
 }
 
 Tensor activate(const Tensor& x, formula::Gelu /*formula*/) {

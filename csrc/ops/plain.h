@@ -45,10 +45,10 @@ struct Math {
   }
   static Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }
   static Tensor at_least(const Tensor& x, const Tensor& bound) {
-    return at::where(x < bound, beside(x, bound), x);
+    return at::where(kClampSlopesAtBound ? x < bound : x <= bound, beside(x, bound), x);
   }
   static Tensor at_most(const Tensor& x, const Tensor& bound) {
-    return at::where(x > bound, beside(x, bound), x);
+    return at::where(kClampSlopesAtBound ? x > bound : x >= bound, beside(x, bound), x);
   }
   static Tensor zero_if_less(const Tensor& a, const Tensor& b, const Tensor& value) {
     return at::where(a < b, 0, beside(a, value));

@@ -14,6 +14,10 @@ namespace warpnorm::ops {
 using at::ScalarType;
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using OptionalType = std::optional<ScalarType>;
+using Name = std::string_view;
+using OptionalName = std::optional<Name>;
+using Shape = c10::SymIntArrayRef;
 using Pair = std::tuple<Tensor, Tensor>;
 
 // Within this layer, an absent tensor is an undefined one.
@@ -22,13 +26,16 @@ inline const Tensor& value(const OptionalTensor& tensor) {
   return tensor ? *tensor : absent;
 }
 
-inline OptionalTensor optional(Tensor tensor) {
-  return tensor.defined() ? OptionalTensor(std::move(tensor)) : std::nullopt;
+template <typename T>
+C10_ALWAYS_INLINE OptionalTensor optional(T&& tensor) {
+  return tensor.defined() ? OptionalTensor(std::forward<T>(tensor)) : std::nullopt;
 }
 
 inline ScalarType accumulator_type(ScalarType dtype) {
   return dtype == at::kDouble ? at::kDouble : at::kFloat;
 }
+
+inline bool is_half(ScalarType dtype) { return dtype == at::kBFloat16 || dtype == at::kHalf; }
 
 inline DType dtype_of(ScalarType dtype) {
   // In the order of DType.

@@ -5,9 +5,7 @@ shard along one of those is computed where it lies, and any other placement is r
 each operand divides follows from the extent that its step declares in csrc/core/steps.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -21,44 +19,17 @@ Arguments = dict[str, Any]
 Layout = Sequence[Placement]  # One placement for each dimension of the mesh.
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """How a private op's arguments spell a step."""
-
-    step: str
-    form: str
-    slots: Sequence[str]  # the argument in each of the step's slots
-    gradients: Sequence[int] = ()  # in backward, the slot of each result
-    size: int = 1
+# The arguments of `_fused` and `_fused_backward` that hold a step's operands, in its order.
+SLOTS = ("input", *"abcde")
 
 
-def _row_norm(call: Arguments) -> Spelling:
-    slots = ("input", "weight", "bias", "residual")
-    return Spelling("row_norm", "", slots, (0, 0, 1, 2), call["dims"])
-
-
-def _channel_norm(call: Arguments) -> Spelling:
-    slots = ("input", "weight", "bias", "", "mean", "variance")
-    return Spelling("channel_norm", call["reduction"], slots, (0, 1, 2))
-
-
-def _activation(call: Arguments) -> Spelling:
-    if call["bias"] is not None:
-        return Spelling("activation", "apart", ("input", "bias"), (0, 1, 1))
-    form = "halves" if call["packed"] else "apart"
-    return Spelling("gated_activation", form, ("input", "up"), (0, 1, 1))
-
-
-def _fused(call: Arguments) -> Spelling:
-    return Spelling(call["step"], call["form"], ("input", *"abcde"), range(5), call["size"])
-
-
-def free_dims(family: str, spelling: Spelling, rank: int) -> Sequence[int]:
+def free_dims(family: str, call: Arguments) -> Sequence[int]:
+    rank = call["input"].dim()
     return {
-        "rows": range(rank - spelling.size),
+        "rows": range(rank - call["size"]),
         "channels_first": [0, *range(2, rank)],
-        "channels": [0] if spelling.form == "group" else [],
-        "pointwise": range(rank if spelling.form == "apart" else rank - 1),
+        "channels": [0] if call["form"] == "group" else [],
+        "pointwise": range(rank if call["form"] == "apart" else rank - 1),
     }[family]
 
 
@@ -114,29 +85,22 @@ def on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def as_tuple(results: Any) -> tuple[Tensor | None, ...]:
-    return results if isinstance(results, tuple) else (results,)
-
-
 def named(op: Any, args: Sequence[Any]) -> tuple[Arguments, dict[str, Tensor]]:
     call = dict(zip((argument.name for argument in parameters_of(op)), args, strict=True))
     return call, {name: value for name, value in call.items() if isinstance(value, Tensor)}
 
 
 @never_compiled
-def dispatch(
-    spell: Callable[[Arguments], Spelling], cls: type, op: Any, types: Any, args: Any, kwargs: Any
-) -> Any:
+def dispatch(cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     call, tensors = named(op, args)
-    spelling = spell(call)
-    family, names, declared = torch.ops.warpnorm._declaration(spelling.step)
+    family, names, declared = torch.ops.warpnorm._declaration(call["step"])
     known = dict.fromkeys(("grad_output", "grad_summed", "stats"), "element")
-    known |= zip(spelling.slots, declared, strict=False)
+    known |= zip(SLOTS, declared, strict=False)
     extents = {name: known[name] for name in tensors}
     operands = {name: tensors[name] for name in tensors if extents[name] != "key"}
-    mesh = distributed(operands, dict(zip(spelling.slots, names, strict=False)))
+    mesh = distributed(operands, dict(zip(SLOTS, names, strict=False)))
     # This checks the call alike on every rank, and gives the results' global shapes.
-    wholes = as_tuple(op(**call | {name: on_meta(tensor) for name, tensor in tensors.items()}))
+    wholes = op(**call | {name: on_meta(tensor) for name, tensor in tensors.items()})
 
     # Saved operands lead a gradient's own. A mask is drawn again only under forward's layout.
     backward, rank = "grad_output" in call, call["input"].dim()
@@ -144,7 +108,7 @@ def dispatch(
     leaders.sort(key=lambda name: name.startswith("grad_"))
     if backward and "key" in extents.values():
         leaders = ["input"]
-    free = free_dims(family, spelling, rank)
+    free = free_dims(family, call)
     layout = [
         next((p for p in placements if type(p) is Shard and p.dim in free), Replicate())
         for placements in zip(*(call[name].placements for name in leaders), strict=True)
@@ -167,17 +131,16 @@ def dispatch(
             else part_key(tensor, mesh, layout)
             for name, tensor in tensors.items()
         }
-        parts = as_tuple(op(**call | local))
+        parts = op(**call | local)
 
     def assembled(index: int, part: Tensor | None, whole: Tensor | None) -> Tensor | None:
         if part is None or whole is None:
             return None
-        extent = declared[spelling.gradients[index]] if backward else "element"
+        extent = declared[index] if backward else "element"
         placements = layout_of(extent, whole, Partial())
         return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
 
-    results = tuple(map(assembled, range(len(parts)), parts, wholes))
-    return results if len(results) > 1 else results[0]
+    return tuple(map(assembled, range(len(parts)), parts, wholes))
 
 
 @never_compiled
@@ -195,11 +158,8 @@ def update_running_stats(cls: type, op: Any, types: Any, args: Any, kwargs: Any)
         op(**call | {name: local_part(tensor, everywhere) for name, tensor in tensors.items()})
 
 
-for spell in (_row_norm, _channel_norm, _activation, _fused):
-    for name in (spell.__name__, f"{spell.__name__}_backward"):
-        torch.library.register_torch_dispatch(
-            f"warpnorm::{name}", DTensor, partial(dispatch, spell)
-        )
+torch.library.register_torch_dispatch("warpnorm::_fused", DTensor, dispatch)
+torch.library.register_torch_dispatch("warpnorm::_fused_backward", DTensor, dispatch)
 torch.library.register_torch_dispatch(
     "warpnorm::_update_running_stats", DTensor, update_running_stats
 )

@@ -326,6 +326,14 @@ def relu(input: Tensor) -> Tensor:
     return activation(input, "relu", None)
 
 
+def relu6(input: Tensor) -> Tensor:
+    return activation(input, "relu6", None)
+
+
+def hardswish(input: Tensor) -> Tensor:
+    return activation(input, "hardswish", None)
+
+
 def gelu(input: Tensor, approximate: str) -> Tensor:
     return activation(input, _GELUS[approximate], None)
 

@@ -15,5 +15,7 @@ STOCK_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": F.silu,
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
     "sigmoid": torch.sigmoid,
 }

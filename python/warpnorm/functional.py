@@ -29,12 +29,14 @@ __all__ = [
     "geglu",
     "gelu",
     "group_norm",
+    "hardswish",
     "instance_norm",
     "layer_norm",
     "modulated_layer_norm",
     "modulated_rms_norm",
     "quantized_rms_norm",
     "relu",
+    "relu6",
     "rms_norm",
     "silu",
     "swiglu",
@@ -325,7 +327,7 @@ def group_norm(
 ) -> Tensor:
     """``activation((x - mean) / sqrt(var + eps) * weight + bias)``, per sample and channel group.
 
-    ``activation`` is ``None``, ``"relu"``, ``"gelu"`` or ``"silu"``.
+    ``activation`` is ``None``, ``"relu"``, ``"relu6"``, ``"gelu"``, ``"silu"`` or ``"hardswish"``.
 
     >>> warpnorm.group_norm(torch.tensor([[1.0, 3.0, 30.0, 10.0]]), 2, eps=0, activation="relu")
     tensor([[0., 1., 1., 0.]])
@@ -415,6 +417,15 @@ def relu(input: Tensor) -> Tensor:
     return _ops(input).relu(input)
 
 
+def relu6(input: Tensor) -> Tensor:
+    """``min(max(x, 0), 6)``, with NaN passed through.
+
+    >>> warpnorm.relu6(torch.tensor([-1.0, 2.0, 7.0]))
+    tensor([0., 2., 6.])
+    """
+    return _ops(input).relu6(input)
+
+
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """``x * Φ(x)``, or its tanh form with ``approximate="tanh"``. Both are accurate in the tail.
 
@@ -433,11 +444,20 @@ def silu(input: Tensor) -> Tensor:
     return _ops(input).silu(input)
 
 
+def hardswish(input: Tensor) -> Tensor:
+    """``x * relu6(x + 3) / 6``
+
+    >>> warpnorm.hardswish(torch.tensor([-1.5, 1.5, 4.0]))
+    tensor([-0.3750,  1.1250,  4.0000])
+    """
+    return _ops(input).hardswish(input)
+
+
 def activation(input: Tensor, kind: str, bias: Tensor | None = None) -> Tensor:
     """``kind(input + bias)``, with the bias along the last dimension.
 
-    ``kind`` is ``"relu"``, ``"relu2"`` (squared), ``"gelu"``, ``"gelu_tanh"``, ``"quick_gelu"``
-    (``x * sigmoid(1.702 * x)``), ``"silu"`` or ``"sigmoid"``.
+    ``kind`` is ``"relu"``, ``"relu2"`` (squared), ``"relu6"``, ``"gelu"``, ``"gelu_tanh"``,
+    ``"quick_gelu"`` (``x * sigmoid(1.702 * x)``), ``"silu"``, ``"hardswish"`` or ``"sigmoid"``.
 
     >>> warpnorm.activation(torch.tensor([-3.0, 2.0]), "relu2", torch.ones(2))
     tensor([0., 9.])

@@ -12,14 +12,15 @@ import warpnorm
 
 
 class KernelCount(TorchDispatchMode):
-    """Counts the ops that reach a kernel, as "warpnorm::_row_norm" or "aten::add"."""
+    """Counts the ops that reach a kernel, as "aten::add" or "warpnorm::_fused(row_norm)"."""
 
     def __init__(self):
         super().__init__()
         self.counts = Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func._schema.name] += 1
+        step = f"({args[0]})" if func.name().startswith("warpnorm::_fused") else ""
+        self.counts[func._schema.name + step] += 1
         return func(*args, **(kwargs or {}))
 
     @property

@@ -284,7 +284,7 @@ def test_inductor_takes_the_rest(recompute):
     settings = {"options": {"inductor": True, "recompute": recompute}}
     assert_trains_the_same(model, x, settings=settings)
     ops = ops_run(lambda: compiled(model, **settings)(x))
-    assert {"warpnorm::_row_norm", "warpnorm::_activation", "warpnorm::_channel_norm"} <= ops
+    assert "warpnorm::_fused" in ops
     assert "aten::sin" not in ops
 
 

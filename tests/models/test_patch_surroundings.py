@@ -112,7 +112,7 @@ def test_a_first_call_runs_only_the_fused_op_and_on_the_callers_thread(monkeypat
     monkeypatch.delattr(threading.Thread, "start")
     with KernelCount() as kernels:
         norm(x)
-    assert kernels.counts == {"warpnorm::_row_norm": 1}
+    assert kernels.counts == {"warpnorm::_fused(row_norm)": 1}
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -275,8 +275,8 @@ def test_an_output_with_three_readers_is_made_once():
         normed = warpnorm.rms_norm(x, [8])
         loss = sum(reader(normed).sum() for reader in readers)
     assert kernels_in_backward(loss) == {
-        "warpnorm::_row_norm": 1,
-        "warpnorm::_row_norm_backward": 1,
+        "warpnorm::_fused(row_norm)": 1,
+        "warpnorm::_fused_backward(row_norm)": 1,
     }
 
 
@@ -422,7 +422,7 @@ def test_the_flag_is_copied_and_undone():
     warpnorm.patch(model, recompute=True)
     twin, x = copy.deepcopy(model), torch.randn(3, 8)
     warpnorm.unpatch(model)
-    assert kernels_in_backward(twin(x).sum())["warpnorm::_row_norm"] == 1
+    assert kernels_in_backward(twin(x).sum())["warpnorm::_fused(row_norm)"] == 1
     assert kernels_in_backward(model(x).sum()) == {}
 
 
@@ -432,7 +432,7 @@ def test_accelerates_mixed_precision_keeps_the_flag():
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
     warpnorm.patch(model, recompute=True)
     prepared = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
-    assert kernels_in_backward(prepared(torch.randn(3, 8)).sum())["warpnorm::_row_norm"] == 1
+    assert kernels_in_backward(prepared(torch.randn(3, 8)).sum())["warpnorm::_fused(row_norm)"] == 1
 
 
 def test_a_model_that_is_never_called_is_refused_and_left_unpatched():

@@ -58,6 +58,7 @@ struct ChannelsFirstNorm : Affine<> {
   static constexpr const char* name = "channels_first";
   static constexpr Family family = Family::ChannelsFirst;
   using Operands = List<Input, Weight, Bias>;
+  using Saved = Operands;
 };
 
 }  // namespace warpnorm

@@ -6,9 +6,6 @@
 
 namespace warpnorm {
 
-using FusedActivations =
-    ActivationTable<formula::Identity, formula::Relu, formula::Gelu, formula::Silu>;
-
 struct Shortcut : Operand<3, Extent::Element> {
   static constexpr const char* name = "residual";
 };
@@ -16,17 +13,18 @@ struct Shortcut : Operand<3, Extent::Element> {
 // For Reduction::Given. Backward reads their copy in the saved statistics.
 struct GivenMean : Operand<4, Extent::Column> {
   static constexpr const char* name = "running_mean";
-  static constexpr bool saved = false, differentiable = false;
+  static constexpr bool differentiable = false;
 };
 struct GivenVariance : Operand<5, Extent::Column> {
   static constexpr const char* name = "running_var";
-  static constexpr bool saved = false, differentiable = false;
+  static constexpr bool differentiable = false;
 };
 
 struct ChannelNorm {
   static constexpr const char* name = "channel_norm";
   static constexpr Family family = Family::Channels;
   using Operands = List<Input, Weight, Bias, Shortcut, GivenMean, GivenVariance>;
+  using Saved = List<Input, Weight, Bias, Shortcut>;
 
   template <typename At, typename Formula>
   static WARPNORM_INLINE ValueAt<At> finish(const At& at, Formula formula, ValueAt<At> z) {

@@ -17,6 +17,8 @@ struct RandomKey : Operand<4, Extent::Key> {
 struct DropoutNorm : Affine<> {
   static constexpr const char* name = "dropout";
   using Operands = List<Input, Weight, Bias, Residual, RandomKey>;
+  using Saved = List<Input, Weight, Bias, RandomKey>;
+  using Addends = List<Input, Residual>;
   static constexpr bool kSums = true, kAlwaysSums = true;
 
   template <typename At>

@@ -20,6 +20,7 @@ struct Gate : Operand<3, Extent::Element> {
 
 struct GatedNorm : Affine<GroupWeight> {
   using Operands = List<Input, GroupWeight, Gate>;
+  using Saved = Operands;
   static constexpr bool kMayCenter = false;
 
  protected:

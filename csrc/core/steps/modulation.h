@@ -17,6 +17,7 @@ struct Shift : Operand<4, Extent::Sample> {
 struct ModulatedNorm : Affine<> {
   static constexpr const char* name = "modulated";
   using Operands = List<Input, Weight, Bias, Scale, Shift>;
+  using Saved = Operands;
 
   template <typename At, typename M = typename At::Math>
   static WARPNORM_INLINE ValueAt<At> finish(const At& at, ValueAt<At> xhat) {

@@ -32,6 +32,7 @@ struct BiasedActivation {
   static constexpr bool kSpecialised = true;
   using Partner = ActivationBias;
   using Operands = List<Input, Partner>;
+  using Saved = Operands;
 
   template <typename M, typename Formula, typename V>
   static WARPNORM_INLINE V forward(const Arguments& /*args*/, Formula f, V input, V bias) {
@@ -52,6 +53,7 @@ struct GatedActivation {
   static constexpr bool kSpecialised = true;
   using Partner = Up;
   using Operands = List<GateInput, Partner>;
+  using Saved = Operands;
 
   template <typename M, typename Formula, typename V>
   static WARPNORM_INLINE V forward(const Arguments& /*args*/, Formula f, V gate, V up) {
@@ -67,6 +69,9 @@ struct GatedActivation {
 
 // Options. The limit may be infinite.
 inline constexpr int kLimit = 0, kUpOffset = 1;
+// The largest value that passes its gradient: the limit, or the number below it. The op layer sets
+// it at each launch, from what the installed torch's clamp does.
+inline constexpr int kLastSloped = 2;
 
 // f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). Only this one takes paired input.
 struct ClampedActivation : GatedActivation {
@@ -78,15 +83,14 @@ struct ClampedActivation : GatedActivation {
     return GatedActivation::forward<M>(args, f, M::at_most(gate, option<M>(args, kLimit)),
                                        clamped<M>(args, up));
   }
-  // A value at the limit passes its gradient.
   template <typename M, typename Formula, typename V>
   static WARPNORM_INLINE PointwiseGradients<V> backward(const Arguments& args, Formula f, V gate,
                                                         V up, V grad) {
-    const V limit = option<M>(args, kLimit);
-    const auto inside =
-        GatedActivation::backward<M>(args, f, M::at_most(gate, limit), clamped<M>(args, up), grad);
-    return {M::zero_if_less(limit, gate, inside.input),
-            M::zero_if_less(limit, M::abs(up), inside.partner)};
+    const auto inside = GatedActivation::backward<M>(
+        args, f, M::at_most(gate, option<M>(args, kLimit)), clamped<M>(args, up), grad);
+    const V last = option<M>(args, kLastSloped);
+    return {M::zero_if_less(last, gate, inside.input),
+            M::zero_if_less(last, M::abs(up), inside.partner)};
   }
 
  private:

@@ -9,6 +9,7 @@ namespace warpnorm {
 struct QuantizedNorm : RowNorm {
   static constexpr const char* name = "quantised";  // As stored programs spell it.
   using Operands = List<Input, Weight, Residual>;
+  using Saved = List<>;
   static constexpr bool kMayCenter = false, kQuantizes = true, kSpecialised = false;
 
   static WARPNORM_INLINE constexpr float largest_code(DType dtype) {

@@ -7,12 +7,13 @@ namespace warpnorm {
 
 struct Residual : Operand<3, Extent::Element> {
   static constexpr const char* name = "residual";
-  static constexpr bool saved = false;
 };
 
 struct RowNorm : Affine<> {
   static constexpr const char* name = "row_norm";
   using Operands = List<Input, Weight, Bias, Residual>;
+  using Saved = List<Input, Weight, Bias>;
+  using Addends = List<Input, Residual>;
   static constexpr bool kSums = true, kSharesGradient = true, kSpecialised = true;
 
   template <typename At>

@@ -20,6 +20,12 @@ struct Segment {
 template <typename T>
 using Couple = PointwiseGradients<Vec<AccOf<T>>>;
 
+// Whether a variant is worth build time. With only a Column for a partner, the output has the
+// input's type, so in a tuned build just a raw call of backward can mix types.
+template <typename T, typename Step>
+constexpr bool kCommon =
+    Step::kSpecialised && !(kIsMixed<T> && Step::Partner::extent == Extent::Column);
+
 // A segment of the input and of its partner, or of their gradients.
 template <typename T, typename Step>
 class Spans {
@@ -32,15 +38,17 @@ class Spans {
         input_(row_of<T>(operands[kInput], at.row, paired_ ? 2 * at.column : at.column)),
         partner_(operands[kPartner], operands[kPartner].offset(at.row) + at.column) {}
 
-  // Calls f(load), with the test for an absent partner out of the loop.
+  // Calls f(load), with the test for an absent partner out of a common variant's loop.
   void reading(const auto& f) const {
-    if (kColumn && !partner_) {
-      return f([&](int64_t i, auto lanes) {
-        input_.prefetch(i + kAhead);
-        return Couple<T>{input_.load(i, lanes), Math<AccOf<T>>::splat(Partner::absent)};
-      });
+    const auto alone = [&](int64_t i, auto lanes) {
+      input_.prefetch(i + kAhead);
+      return Couple<T>{input_.load(i, lanes), Math<AccOf<T>>::splat(Partner::absent)};
+    };
+    if constexpr (kColumn && kCommon<T, Step>) {
+      if (!partner_) return f(alone);
     }
     f([&](int64_t i, auto lanes) {
+      if (kColumn && !kCommon<T, Step> && !partner_) return alone(i, lanes);
       prefetch(i);
       if (!paired_) return Couple<T>{input_.load(i, lanes), partner_.load(i, lanes)};
       const auto [first, second] = load_pairs(input_, i, lanes);
@@ -72,7 +80,7 @@ template <typename T, typename Step, typename Formula>
 WARPNORM_KERNEL void forward(const PointwiseArguments& args, Segment at, bool streamed) {
   const Span<T> output = row_of<T>(args.writes[kOutput], at.row, at.column);
   Spans<T, Step>(args, args.reads, at).reading([&](const auto& load) {
-    transform_or_stream<T, Step::kSpecialised ? 4 : 1>(
+    transform_or_stream<T, (kCommon<T, Step> ? 4 : 1)>(
         streamed, at.length,
         [&](int64_t i, auto lanes) {
           const auto [input, partner] = load(i, lanes);
@@ -91,9 +99,9 @@ WARPNORM_KERNEL void backward(const PointwiseArguments& args, Segment at, Span<A
   const Span<T> grad_output = row_of<T>(args.reads[kGradOutput], at.row, at.column);
   const Spans<T, Step> gradients(args, args.writes, at);
   Spans<T, Step>(args, args.reads, at).reading([&](const auto& load) {
-    transform<AccOf<T>, !Step::kSpecialised ? 1
-                        : kShared           ? 4
-                                            : 2>(
+    transform<AccOf<T>, !kCommon<T, Step> ? 1
+                        : kShared         ? 4
+                                          : 2>(
         0, at.length,
         [&](int64_t i, auto lanes) {
           const auto [input, partner] = load(i, lanes);

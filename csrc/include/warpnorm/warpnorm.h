@@ -84,7 +84,8 @@ WARPNORM_API at::Tensor channels_first_rms_norm(const at::Tensor& input,
                                                 std::optional<double> eps = {},
                                                 bool eps_is_floor = false);
 
-// ---- Norms with a parameter per channel. `activation` is "relu", "gelu" or "silu". ----
+// ---- Norms with a parameter per channel ----
+// `activation` is "relu", "relu6", "gelu", "silu" or "hardswish".
 
 WARPNORM_API at::Tensor group_norm(const at::Tensor& input, int64_t num_groups,
                                    const std::optional<at::Tensor>& weight = {},
@@ -111,11 +112,14 @@ WARPNORM_API at::Tensor weight_norm(const at::Tensor& v, const at::Tensor& g,
                                     std::optional<int64_t> dim = 0);
 
 // ---- Activations ----
-// `kind` is "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu" or "sigmoid".
+// `kind` is "relu", "relu2", "relu6", "gelu", "gelu_tanh", "quick_gelu", "silu", "hardswish" or
+// "sigmoid".
 
 WARPNORM_API at::Tensor relu(const at::Tensor& input);
+WARPNORM_API at::Tensor relu6(const at::Tensor& input);
 WARPNORM_API at::Tensor gelu(const at::Tensor& input, std::string_view approximate = "none");
 WARPNORM_API at::Tensor silu(const at::Tensor& input);
+WARPNORM_API at::Tensor hardswish(const at::Tensor& input);
 
 // kind(input + bias)
 WARPNORM_API at::Tensor activation(const at::Tensor& input, std::string_view kind,

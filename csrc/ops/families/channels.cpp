@@ -13,7 +13,7 @@ class ChannelGeometry final : public Geometry {
     const Tensor& input = call.input();
     const c10::SymInt channels = channels_of(input);
     check_form(call, Form::Group, Form::Length);
-    parse_activation<FusedActivations>(name_of(call.activation));
+    check_activation<FusedActivations>(call.activation);
     TORCH_CHECK(call.size == channels ||
                     (call.form == Form::Group && call.size > 0 && channels % call.size == 0),
                 "warpnorm: cannot split the ", channels, " channels of input of shape ",
@@ -108,8 +108,8 @@ PlainChannelNorm plain_channel_norm(const Call& call) {
   const Tensor xhat = found.xhat.reshape_symint({samples, channels, positions});
   Tensor z = call.operands[Weight::slot].defined() ? xhat * column(Weight::slot) : xhat;
   if (call.operands[Bias::slot].defined()) z = z + column(Bias::slot);
-  if (call.activation == Activation::Relu && call.form != Form::Given) {
-    z = z * (xhat.detach() * 0 + 1);  // Without statistics the slope is NaN, not ReLU's 1.
+  if (call.activation != Activation::Identity && call.form != Form::Given) {
+    z = z * (xhat.detach() * 0 + 1);  // Without statistics the slope is NaN, not a ramp's 1.
   }
   z = z.reshape_symint(input.sym_sizes());
   plain::with_at(call, {}, [&](auto& at) { z = ChannelNorm::finish(at, call.activation, z); });

@@ -48,6 +48,13 @@ Rows second_half(Rows packed, int64_t width) {
   return packed;
 }
 
+double last_sloped(const Call& call) {
+  const double limit = call.options[kLimit];
+  if (kClampSlopesAtBound || std::isinf(limit)) return limit;
+  if (call.input().scalar_type() == at::kDouble) return std::nextafter(limit, 0.0);
+  return std::nextafter(static_cast<float>(limit), 0.0F);
+}
+
 class PointwiseGeometry final : public Geometry {
   c10::SymIntArrayRef check(const Call& call) const override {
     const Tensor& input = call.input();
@@ -56,7 +63,7 @@ class PointwiseGeometry final : public Geometry {
                call.step == kStep<ClampedActivation> ? Form::Pairs
                : gated                               ? Form::Halves
                                                      : Form::Apart);
-    parse_activation<PointwiseActivations>(name_of(call.activation));
+    check_activation<PointwiseActivations>(call.activation);
     TORCH_CHECK(!gated || is_packed(call) != call.operands[kPartner].defined(),
                 "warpnorm: up must be either packed into the gate or a tensor of its own");
     TORCH_CHECK(!is_packed(call) || (input.dim() > 0 && input.sym_size(-1) % 2 == 0),
@@ -99,6 +106,7 @@ class PointwiseGeometry final : public Geometry {
         [&](const Tensor& tensor) {
           return layouts.writable_rows(view.ordered(tensor), view.dims);
         });
+    if (call.step == kStep<ClampedActivation>) args.options[kLastSloped] = last_sloped(call);
     if (call.form == Form::Halves) {
       args.reads[kPartner] = second_half(args.reads[kInput], args.width);
       if (launch.backward) args.writes[kPartner] = second_half(args.writes[kInput], args.width);

@@ -42,7 +42,9 @@ Results plain_quantized(const Tensor& y, at::IntArrayRef dims, ScalarType dtype,
 // 1 where forward's kernel kept an element, and 0 elsewhere. Only it knows a DTensor's mask.
 Tensor kept_by_kernel(Call call) {
   const Tensor ones = at::ones_like(call.input().detach(), {}, at::MemoryFormat::Contiguous);
-  call.operands = {ones, {}, {}, {}, call.operands[RandomKey::slot]};
+  for (int slot = 0; slot < kReads; ++slot) {
+    if (slot != call.declaration().key) call.operands[slot] = slot == kInput ? ones : Tensor();
+  }
   call.options[kKeepScale] = 1;
   call.dtype = ones.scalar_type();
   return plain::widen(dispatch_forward(call, false).summed);
@@ -127,7 +129,7 @@ Gradients plain_sum_backward(const Call& call, const Tensor& grad) {
   visit_step<Family::Rows>(call.step, [&]<typename Step>(Step) {
     if constexpr (Step::kSums) {
       plain::with_at(call, {}, [&](auto& at) {
-        if (call.operands[RandomKey::slot].defined()) at.drawn = kept_by_kernel(call);
+        if (call.draws()) at.drawn = kept_by_kernel(call);
         Step::source_backward(at, grad);
         gradients = at.gradients;
       });

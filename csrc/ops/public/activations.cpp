@@ -1,22 +1,27 @@
 // Activations, gated or not.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
+#include <ATen/ops/relu6.h>
 
 #include "ops/checks.h"
-#include "ops/dispatch.h"
 #include "ops/fused.h"
 #include "ops/nested.h"
+#include "ops/public/op.h"
 
 namespace warpnorm::ops {
 namespace {
 
 // The types and layouts that torch's activations take and no kernel can read. Otherwise absent.
-Tensor activate_unreadable(const Tensor& input, std::string_view kind) {
+Tensor activate_unreadable(const Tensor& input, Name kind) {
   if (input.is_floating_point() && is_dense(input)) return {};
   check_storage("input", input);
   const bool opaque = input.is_quantized() || input.is_mkldnn();
   if (kind == formula::Relu::name) {
     if (!input.is_complex() && input.scalar_type() != at::kBool) return input.relu();
+  } else if (kind == formula::Relu6::name) {
+    if (input.is_quantized() ||
+        (is_dense(input) && c10::isIntegralType(input.scalar_type(), false)))
+      return at::relu6(input);
   } else if (kind == formula::Silu::name) {
     if (input.is_complex()) return input * input.sigmoid();
   } else if (opaque && (kind == formula::Gelu::name || kind == formula::GeluTanh::name)) {
@@ -25,13 +30,18 @@ Tensor activate_unreadable(const Tensor& input, std::string_view kind) {
   return {};
 }
 
-std::string_view gelu_kind(std::string_view approximate) {
+Name gelu_kind(Name approximate) {
   TORCH_CHECK(approximate == "none" || approximate == "tanh",
               "warpnorm: approximate must be 'none' or 'tanh', but is '", approximate, "'");
   return approximate == "tanh" ? formula::GeluTanh::name : formula::Gelu::name;
 }
 
-Tensor activation(const Tensor& input, std::string_view kind, const OptionalTensor& bias) {
+}  // namespace
+}  // namespace warpnorm::ops
+
+namespace warpnorm {
+
+WARPNORM_OP(Tensor, activation, (Tensor, input), (Name, kind), (OptionalTensor, bias, None)) {
   const bool biased = value(bias).defined();
   if (input.is_nested()) {
     return std::get<0>(map_nested(input, "", {}, biased, [&](const Tensor& x, const Tensor&) {
@@ -44,8 +54,9 @@ Tensor activation(const Tensor& input, std::string_view kind, const OptionalTens
   return run(pointwise_call(kStep<BiasedActivation>, input, value(bias), Form::Apart, kind)).output;
 }
 
-Tensor gated_activation(const Tensor& gate, const OptionalTensor& up, std::string_view kind,
-                        std::optional<double> limit, double up_offset, bool interleaved) {
+WARPNORM_OP(Tensor, gated_activation, (Tensor, gate), (OptionalTensor, up, None),
+            (FirstKeyword<Name>, kind), (std::optional<double>, limit, None),
+            (double, up_offset, 0.0), (bool, interleaved, False)) {
   const bool packed = !value(up).defined();
   if (gate.is_nested()) {
     return std::get<0>(map_nested(gate, "up", value(up), packed, [&](auto& x, auto& y) {
@@ -63,42 +74,34 @@ Tensor gated_activation(const Tensor& gate, const OptionalTensor& up, std::strin
                      : packed    ? Form::Halves
                                  : Form::Apart,
                      kind);
-  call.options[kLimit] = bound;
-  call.options[kUpOffset] = up_offset;
+  if (clamped) {
+    call.options[kLimit] = bound;
+    call.options[kUpOffset] = up_offset;
+  }
   return run(call).output;
 }
 
-Tensor relu(const Tensor& input) { return activation(input, formula::Relu::name, {}); }
+WARPNORM_OP(Tensor, relu, (Tensor, input)) { return activation(input, formula::Relu::name, {}); }
 
-Tensor silu(const Tensor& input) { return activation(input, formula::Silu::name, {}); }
+WARPNORM_OP(Tensor, relu6, (Tensor, input)) { return activation(input, formula::Relu6::name, {}); }
 
-Tensor gelu(const Tensor& input, std::string_view approximate) {
+WARPNORM_OP(Tensor, silu, (Tensor, input)) { return activation(input, formula::Silu::name, {}); }
+
+WARPNORM_OP(Tensor, hardswish, (Tensor, input)) {
+  return activation(input, formula::Hardswish::name, {});
+}
+
+WARPNORM_OP(Tensor, gelu, (Tensor, input), (Name, approximate, "none")) {
   return activation(input, gelu_kind(approximate), {});
 }
 
-Tensor swiglu(const Tensor& gate, const OptionalTensor& up) {
+WARPNORM_OP(Tensor, swiglu, (Tensor, gate), (OptionalTensor, up, None)) {
   return gated_activation(gate, up, formula::Silu::name, {}, 0, false);
 }
 
-Tensor geglu(const Tensor& gate, const OptionalTensor& up, std::string_view approximate) {
+WARPNORM_OP(Tensor, geglu, (Tensor, gate), (OptionalTensor, up, None),
+            (Name, approximate, "none")) {
   return gated_activation(gate, up, gelu_kind(approximate), {}, 0, false);
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
-  define_public<relu>(library, "relu(Tensor input) -> Tensor");
-  define_public<gelu>(library, "gelu(Tensor input, str approximate='none') -> Tensor");
-  define_public<silu>(library, "silu(Tensor input) -> Tensor");
-  define_public<activation>(library,
-                            "activation(Tensor input, str kind, Tensor? bias=None) -> Tensor");
-  define_public<gated_activation>(
-      library,
-      "gated_activation(Tensor gate, Tensor? up=None, *, str kind, float? limit=None, "
-      "float up_offset=0.0, bool interleaved=False) -> Tensor");
-  define_public<swiglu>(library, "swiglu(Tensor gate, Tensor? up=None) -> Tensor");
-  define_public<geglu>(library,
-                       "geglu(Tensor gate, Tensor? up=None, str approximate='none') -> Tensor");
-}
-
-}  // namespace warpnorm::ops
+}  // namespace warpnorm

@@ -1,13 +1,11 @@
 // GroupNorm, InstanceNorm, BatchNorm and WeightNorm.
 #include "ops/checks.h"
-#include "ops/dispatch.h"
 #include "ops/fused.h"
+#include "ops/public/op.h"
 #include "ops/running_stats.h"
 
 namespace warpnorm::ops {
 namespace {
-
-using OptionalName = std::optional<std::string_view>;
 
 Activation fused_activation(OptionalName name) {
   return name ? parse_activation<FusedActivations>(*name) : Activation::Identity;
@@ -37,6 +35,11 @@ Tensor normalise_channels(Call call, double momentum = 0) {
     return norm.output;
   }
   const Results results = dispatch_forward(call, /*keep_stats=*/true);
+  // Autograd hears of the write where it does in torch: from instance_norm, and not batch_norm,
+  // since torch's own saves these tensors and must survive a second batch.
+  if (call.form == Form::Group) {
+    for (const Tensor& written : {mean, variance}) written.unsafeGetTensorImpl()->bump_version();
+  }
   running.update(results.stats);
   return results.output;
 }
@@ -48,24 +51,32 @@ void check_several_values(const c10::SymInt& count, const Tensor& input) {
                     input.sym_sizes());
 }
 
-Tensor group_norm(const Tensor& input, c10::SymInt num_groups, const OptionalTensor& weight,
-                  const OptionalTensor& bias, double eps, OptionalName activation) {
+}  // namespace
+}  // namespace warpnorm::ops
+
+namespace warpnorm {
+
+WARPNORM_OP(Tensor, group_norm, (Tensor, input), (c10::SymInt, num_groups),
+            (OptionalTensor, weight, None), (OptionalTensor, bias, None), (double, eps, 1e-05),
+            (FirstKeyword<OptionalName>, activation, None)) {
   const c10::SymInt channels = channels_of(input);
   TORCH_CHECK(num_groups > 0, "warpnorm: num_groups must be positive, but is ", num_groups);
   if (num_groups == channels) check_several_values(input.sym_numel() / channels, input);
-  return normalise_channels({.step = kStep<ChannelNorm>,
-                             .operands = {input, value(weight), value(bias)},
-                             .form = Form::Group,
-                             .size = std::move(num_groups),
-                             .activation = fused_activation(activation),
-                             .eps = eps,
-                             .dtype = autocast_dtype("aten::group_norm", input)});
+  Call call{.step = kStep<ChannelNorm>,
+            .operands = {input, value(weight), value(bias)},
+            .form = Form::Group,
+            .size = std::move(num_groups),
+            .activation = fused_activation(activation),
+            .eps = eps};
+  follow_autocast(call, "aten::group_norm");
+  return run(call).output;
 }
 
-Tensor batch_norm(const Tensor& input, const OptionalTensor& running_mean,
-                  const OptionalTensor& running_var, const OptionalTensor& weight,
-                  const OptionalTensor& bias, bool training, double momentum, double eps,
-                  OptionalName activation, const OptionalTensor& residual) {
+WARPNORM_OP(Tensor, batch_norm, (Tensor, input), (Written<'a'>, running_mean),
+            (Written<'b'>, running_var), (OptionalTensor, weight, None),
+            (OptionalTensor, bias, None), (bool, training, False), (double, momentum, 0.1),
+            (double, eps, 1e-05), (FirstKeyword<OptionalName>, activation, None),
+            (OptionalTensor, residual, None)) {
   const auto on = [&](const auto& convert) {
     const Tensor& shortcut = value(residual);
     return batch_norm(convert(input), running_mean, running_var, weight, bias, training, momentum,
@@ -95,10 +106,10 @@ Tensor batch_norm(const Tensor& input, const OptionalTensor& running_mean,
                             momentum);
 }
 
-Tensor instance_norm(const Tensor& input, const OptionalTensor& running_mean,
-                     const OptionalTensor& running_var, const OptionalTensor& weight,
-                     const OptionalTensor& bias, bool use_input_stats, double momentum, double eps,
-                     OptionalName activation) {
+WARPNORM_OP(Tensor, instance_norm, (Tensor, input), (Written<'a'>, running_mean, None),
+            (Written<'b'>, running_var, None), (OptionalTensor, weight, None),
+            (OptionalTensor, bias, None), (bool, use_input_stats, True), (double, momentum, 0.1),
+            (double, eps, 1e-05), (FirstKeyword<OptionalName>, activation, None)) {
   check_dense("input", input);
   if (use_input_stats) check_several_values(positions_of(input), input);
   return normalise_channels(
@@ -113,7 +124,7 @@ Tensor instance_norm(const Tensor& input, const OptionalTensor& running_mean,
 }
 
 // Seen as [outer, dim, inner], this is a batch norm with no mean.
-Tensor weight_norm(const Tensor& v, const Tensor& g, std::optional<int64_t> dim) {
+WARPNORM_OP(Tensor, weight_norm, (Tensor, v), (Tensor, g), (std::optional<int64_t>, dim, 0)) {
   check_dense("g", g);
   OperandCheck("v", v).operand("g", Extent::Column, g, g.sym_sizes());
   const bool whole = dim.value_or(-1) == -1;
@@ -140,24 +151,4 @@ Tensor weight_norm(const Tensor& v, const Tensor& g, std::optional<int64_t> dim)
       .view_symint(v.sym_sizes());
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
-  define_public<group_norm>(
-      library,
-      "group_norm(Tensor input, SymInt num_groups, Tensor? weight=None, Tensor? bias=None, "
-      "float eps=1e-05, *, str? activation=None) -> Tensor");
-  define_public<batch_norm>(
-      library,
-      "batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
-      "Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.1, "
-      "float eps=1e-05, *, str? activation=None, Tensor? residual=None) -> Tensor");
-  define_public<instance_norm>(
-      library,
-      "instance_norm(Tensor input, Tensor(a!)? running_mean=None, Tensor(b!)? running_var=None, "
-      "Tensor? weight=None, Tensor? bias=None, bool use_input_stats=True, float momentum=0.1, "
-      "float eps=1e-05, *, str? activation=None) -> Tensor");
-  define_public<weight_norm>(library, "weight_norm(Tensor v, Tensor g, int? dim=0) -> Tensor");
-}
-
-}  // namespace warpnorm::ops
+}  // namespace warpnorm

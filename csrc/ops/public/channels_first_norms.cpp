@@ -1,6 +1,6 @@
 // LayerNorm and RMSNorm over dimension 1.
-#include "ops/dispatch.h"
 #include "ops/fused.h"
+#include "ops/public/op.h"
 #include "ops/public/row_norms.h"
 
 namespace warpnorm::ops {
@@ -11,38 +11,30 @@ Tensor over_channels(Form form, const Tensor& input, const Tensor& weight, const
   Call call{.step = kStep<ChannelsFirstNorm>,
             .operands = {input, weight, bias},
             .form = form,
-            .eps = eps,
-            .dtype = norm_dtype(form == Form::Centered, input)};
+            .eps = eps};
+  choose_dtype(call);
   check_forward(call);
   if (input.dim() > 2 && input.sym_stride(1) != 1) return run(call).output;
   // Where a position's channels are adjacent, they are a row.
   call.step = kStep<RowNorm>;
-  call.operands[kInput] = input.movedim(1, -1);
+  call.operands[kInput] = call.input().movedim(1, -1);
   return run(call).output.movedim(-1, 1);
 }
 
-Tensor channels_first_layer_norm(const Tensor& input, const OptionalTensor& weight,
-                                 const OptionalTensor& bias, double eps) {
+}  // namespace
+}  // namespace warpnorm::ops
+
+namespace warpnorm {
+
+WARPNORM_OP(Tensor, channels_first_layer_norm, (Tensor, input), (OptionalTensor, weight, None),
+            (OptionalTensor, bias, None), (double, eps, 1e-05)) {
   return over_channels(Form::Centered, input, value(weight), value(bias), eps);
 }
 
-Tensor channels_first_rms_norm(const Tensor& input, const OptionalTensor& weight,
-                               std::optional<double> eps, bool eps_is_floor) {
+WARPNORM_OP(Tensor, channels_first_rms_norm, (Tensor, input), (OptionalTensor, weight, None),
+            (std::optional<double>, eps, None), (FirstKeyword<bool>, eps_is_floor, False)) {
   return over_channels(eps_is_floor ? Form::Floored : Form::Uncentered, input,
                        rms_weight(input, weight), {}, rms_eps(input, eps));
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
-  define_public<channels_first_layer_norm>(
-      library,
-      "channels_first_layer_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, "
-      "float eps=1e-05) -> Tensor");
-  define_public<channels_first_rms_norm>(
-      library,
-      "channels_first_rms_norm(Tensor input, Tensor? weight=None, float? eps=None, *, "
-      "bool eps_is_floor=False) -> Tensor");
-}
-
-}  // namespace warpnorm::ops
+}  // namespace warpnorm

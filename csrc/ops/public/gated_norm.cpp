@@ -1,16 +1,16 @@
 // RMSNorm with a gate.
-#include "ops/dispatch.h"
 #include "ops/fused.h"
 #include "ops/nested.h"
+#include "ops/public/op.h"
 #include "ops/public/row_norms.h"
 
-namespace warpnorm::ops {
-namespace {
+namespace warpnorm {
 
-Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, c10::SymIntArrayRef shape,
-                      const OptionalTensor& weight, std::optional<double> eps,
-                      std::string_view kind, bool gate_first, int64_t groups,
-                      bool round_before_scale, std::optional<ScalarType> out_dtype) {
+WARPNORM_OP(Tensor, gated_rms_norm, (Tensor, input), (Tensor, gate), (Shape, normalized_shape),
+            (OptionalTensor, weight, None), (std::optional<double>, eps, None),
+            (FirstKeyword<Name>, kind, "silu"), (bool, gate_first, False), (int64_t, groups, 1),
+            (bool, round_before_scale, False), (OptionalType, out_dtype, None)) {
+  const Shape shape = normalized_shape;
   if (input.is_nested()) {
     return std::get<0>(
         map_nested(input, "gate", gate, std::ssize(shape), [&](const Tensor& x, const Tensor& g) {
@@ -26,10 +26,11 @@ Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, c10::SymIntArrayR
             .size = row_dims(input, shape),
             .activation = parse_activation<GateActivations>(kind),
             .eps = rms_eps(input, eps),
-            .options = affine_options({}, 0, round_before_scale),
-            .dtype = norm_dtype(false, input, out_dtype)};
+            .options = affine_options({}, 0, round_before_scale)};
+  choose_dtype(call, out_dtype);
   // The step alone would take a weight for each sample.
-  OperandCheck("input", input).operand("weight", Extent::Column, call.operands[1], shape);
+  OperandCheck("input", call.input())
+      .operand("weight", Extent::Column, call.operands[GroupWeight::slot], shape);
   if (groups == 1) return in_format_of(input, run(call).output);
 
   TORCH_CHECK(groups > 0 && shape.size() == 1 && shape[0] % groups == 0,
@@ -42,14 +43,4 @@ Tensor gated_rms_norm(const Tensor& input, const Tensor& gate, c10::SymIntArrayR
   return in_format_of(input, run(call).output.flatten(-2));
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
-  define_public<gated_rms_norm>(
-      library,
-      "gated_rms_norm(Tensor input, Tensor gate, SymInt[] normalized_shape, Tensor? weight=None, "
-      "float? eps=None, *, str kind='silu', bool gate_first=False, int groups=1, "
-      "bool round_before_scale=False, ScalarType? out_dtype=None) -> Tensor");
-}
-
-}  // namespace warpnorm::ops
+}  // namespace warpnorm

@@ -1,6 +1,6 @@
 // Adaptive LayerNorm and RMSNorm.
-#include "ops/dispatch.h"
 #include "ops/fused.h"
+#include "ops/public/op.h"
 #include "ops/public/row_norms.h"
 
 namespace warpnorm::ops {
@@ -25,46 +25,38 @@ void align_samples(const Tensor& input, Tensor& scale, Tensor& shift) {
 }
 
 Tensor modulate(bool centered, const Tensor& input, const Tensor& scale, const Tensor& shift,
-                const Tensor& weight, const Tensor& bias, double eps,
-                std::optional<ScalarType> out_dtype) {
-  OperandCheck check("input", input);
-  TORCH_CHECK(input.dim() > 0, "warpnorm: input must have at least one dimension");
-  const c10::SymIntArrayRef width = input.sym_sizes().slice(input.dim() - 1);
-  check.operand("scale", Extent::Sample, scale, width)
-      .operand("shift", Extent::Sample, shift, width);
+                const Tensor& weight, const Tensor& bias, double eps, OptionalType out_dtype) {
   Call call{.step = kStep<ModulatedNorm>,
             .operands = {input, weight, bias, scale, shift},
             .form = centering(centered),
-            .eps = eps,
-            .dtype = norm_dtype(centered, input, out_dtype)};
+            .eps = eps};
+  choose_dtype(call, out_dtype);
+  OperandCheck check("input", call.input());
+  TORCH_CHECK(input.dim() > 0, "warpnorm: input must have at least one dimension");
+  const Shape width = input.sym_sizes().slice(input.dim() - 1);
+  check.operand("scale", Extent::Sample, call.operands[Scale::slot], width)
+      .operand("shift", Extent::Sample, call.operands[Shift::slot], width);
   align_samples(input, call.operands[Scale::slot], call.operands[Shift::slot]);
   return in_format_of(input, run(call).output);
 }
 
-Tensor modulated_layer_norm(const Tensor& input, const Tensor& scale, const OptionalTensor& shift,
-                            const OptionalTensor& weight, const OptionalTensor& bias, double eps,
-                            std::optional<ScalarType> out_dtype) {
+}  // namespace
+}  // namespace warpnorm::ops
+
+namespace warpnorm {
+
+WARPNORM_OP(Tensor, modulated_layer_norm, (Tensor, input), (Tensor, scale),
+            (OptionalTensor, shift, None), (OptionalTensor, weight, None),
+            (OptionalTensor, bias, None), (double, eps, 1e-05),
+            (FirstKeyword<OptionalType>, out_dtype, None)) {
   return modulate(true, input, scale, value(shift), value(weight), value(bias), eps, out_dtype);
 }
 
-Tensor modulated_rms_norm(const Tensor& input, const Tensor& scale, const OptionalTensor& shift,
-                          const OptionalTensor& weight, std::optional<double> eps,
-                          std::optional<ScalarType> out_dtype) {
+WARPNORM_OP(Tensor, modulated_rms_norm, (Tensor, input), (Tensor, scale),
+            (OptionalTensor, shift, None), (OptionalTensor, weight, None),
+            (std::optional<double>, eps, None), (FirstKeyword<OptionalType>, out_dtype, None)) {
   return modulate(false, input, scale, value(shift), rms_weight(input, weight), {},
                   rms_eps(input, eps), out_dtype);
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
-  define_public<modulated_layer_norm>(
-      library,
-      "modulated_layer_norm(Tensor input, Tensor scale, Tensor? shift=None, Tensor? weight=None, "
-      "Tensor? bias=None, float eps=1e-05, *, ScalarType? out_dtype=None) -> Tensor");
-  define_public<modulated_rms_norm>(
-      library,
-      "modulated_rms_norm(Tensor input, Tensor scale, Tensor? shift=None, Tensor? weight=None, "
-      "float? eps=None, *, ScalarType? out_dtype=None) -> Tensor");
-}
-
-}  // namespace warpnorm::ops
+}  // namespace warpnorm

@@ -7,13 +7,13 @@
 #include <numeric>
 
 #include "core/random.h"
-#include "ops/dispatch.h"
 #include "ops/fused.h"
 #include "ops/nested.h"
+#include "ops/public/op.h"
 
 namespace warpnorm::ops {
 
-int64_t row_dims(const Tensor& input, c10::SymIntArrayRef normalized_shape) {
+int64_t row_dims(const Tensor& input, Shape normalized_shape) {
   const auto dims = static_cast<int64_t>(normalized_shape.size());
   TORCH_CHECK(dims >= 1 && dims <= input.dim() &&
                   input.sym_sizes().slice(input.dim() - dims) == normalized_shape,
@@ -31,18 +31,16 @@ double rms_eps(const Tensor& input, std::optional<double> eps) {
 Tensor rms_weight(const Tensor& input, const OptionalTensor& weight) {
   if (!value(weight).defined()) return {};
   const ScalarType own = value(weight).scalar_type(), wide = accumulator_type(input.scalar_type());
-  const bool readable =
-      own == input.scalar_type() || own == wide ||
-      (input.scalar_type() == at::kFloat && (own == at::kBFloat16 || own == at::kHalf));
+  const bool readable = own == input.scalar_type() || own == wide ||
+                        (input.scalar_type() == at::kFloat && is_half(own));
   if (readable || c10::isComplexType(own)) return value(weight);
   check_dense("weight", value(weight));
   check_storage("weight", value(weight));
   return value(weight).to(wide);
 }
 
-ScalarType norm_dtype(bool centered, const Tensor& input, std::optional<ScalarType> out_dtype) {
-  if (out_dtype) return *out_dtype;
-  return autocast_dtype(centered ? "aten::layer_norm" : "aten::rms_norm", input);
+void choose_dtype(Call& call, OptionalType out_dtype) {
+  follow_autocast(call, call.centered() ? "aten::layer_norm" : "aten::rms_norm", out_dtype);
 }
 
 Tensor in_format_of(const Tensor& input, const Tensor& result) {
@@ -57,7 +55,7 @@ Pair run_keeping_format(Call& call) {
   const Tensor& input = call.input();
   const int64_t dims = call.size.expect_int();
   if (dims != input.dim() - 1 || memory_format(input) == at::MemoryFormat::Contiguous ||
-      transforms_active() || call.operands[RandomKey::slot].defined()) {
+      transforms_active() || call.draws()) {
     const Results results = run(call);
     return {in_format_of(input, results.output), in_format_of(input, results.summed)};
   }
@@ -88,12 +86,12 @@ struct Settings {
   bool centered;
   double eps, weight_offset;
   bool round_before_scale;
-  std::optional<ScalarType> out_dtype;
+  OptionalType out_dtype;
   std::optional<double> dropout;  // Present if the call returns a sum.
 };
 
-Pair any_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
-              const Tensor& weight, const Tensor& bias, const Settings& settings) {
+Pair any_norm(const Tensor& input, const Tensor& residual, Shape shape, const Tensor& weight,
+              const Tensor& bias, const Settings& settings) {
   check_dense("weight", weight);
   check_dense("bias", bias);
   if (input.is_nested()) {
@@ -116,8 +114,8 @@ Pair any_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef s
             .form = centering(settings.centered),
             .size = row_dims(input, shape),
             .eps = settings.eps,
-            .options = affine_options(weight, settings.weight_offset, settings.round_before_scale),
-            .dtype = norm_dtype(settings.centered, input, settings.out_dtype)};
+            .options = affine_options(weight, settings.weight_offset, settings.round_before_scale)};
+  choose_dtype(call, settings.out_dtype);
   if (settings.dropout && (*settings.dropout != 0 || !residual.defined())) {
     add_dropout(call, *settings.dropout);
   }
@@ -125,8 +123,8 @@ Pair any_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef s
 }
 
 // As in torch, the squares are not conjugated.
-Tensor complex_rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const Tensor& weight,
-                        double eps, double weight_offset) {
+Tensor complex_rms_norm(const Tensor& input, Shape shape, const Tensor& weight, double eps,
+                        double weight_offset) {
   check_storage("input", input);
   at::DimVector dims(row_dims(input, shape));
   std::iota(dims.begin(), dims.end(), -std::ssize(dims));
@@ -138,62 +136,47 @@ Tensor complex_rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const Te
   return (y * (weight + weight_offset)).to(input.scalar_type());
 }
 
-Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTensor& weight,
-                  const OptionalTensor& bias, double eps, double weight_offset,
-                  std::optional<ScalarType> out_dtype) {
-  return std::get<0>(any_norm(input, {}, shape, value(weight), value(bias),
+}  // namespace
+}  // namespace warpnorm::ops
+
+namespace warpnorm {
+
+WARPNORM_OP(Tensor, layer_norm, (Tensor, input), (Shape, normalized_shape),
+            (OptionalTensor, weight, None), (OptionalTensor, bias, None), (double, eps, 1e-05),
+            (FirstKeyword<double>, weight_offset, 0.0), (OptionalType, out_dtype, None)) {
+  return std::get<0>(any_norm(input, {}, normalized_shape, value(weight), value(bias),
                               {true, eps, weight_offset, false, out_dtype, {}}));
 }
 
-Pair add_layer_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
-                    const OptionalTensor& weight, const OptionalTensor& bias, double eps,
-                    double weight_offset, std::optional<ScalarType> out_dtype, double dropout) {
-  return any_norm(input, residual, shape, value(weight), value(bias),
+WARPNORM_OP(Pair, add_layer_norm, (Tensor, input), (TensorOrNone, residual),
+            (Shape, normalized_shape), (OptionalTensor, weight, None), (OptionalTensor, bias, None),
+            (double, eps, 1e-05), (FirstKeyword<double>, weight_offset, 0.0),
+            (OptionalType, out_dtype, None), (Chance, dropout, 0.0)) {
+  return any_norm(input, residual, normalized_shape, value(weight), value(bias),
                   {true, eps, weight_offset, false, out_dtype, dropout});
 }
 
-Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTensor& weight,
-                std::optional<double> eps, double weight_offset, bool round_before_scale,
-                std::optional<ScalarType> out_dtype) {
+WARPNORM_OP(Tensor, rms_norm, (Tensor, input), (Shape, normalized_shape),
+            (OptionalTensor, weight, None), (std::optional<double>, eps, None),
+            (FirstKeyword<double>, weight_offset, 0.0), (bool, round_before_scale, False),
+            (OptionalType, out_dtype, None)) {
   if (input.is_complex() && !out_dtype) {
-    return complex_rms_norm(input, shape, value(weight), rms_eps(input, eps), weight_offset);
+    return complex_rms_norm(input, normalized_shape, value(weight), rms_eps(input, eps),
+                            weight_offset);
   }
   return std::get<0>(
-      any_norm(input, {}, shape, rms_weight(input, weight), {},
+      any_norm(input, {}, normalized_shape, rms_weight(input, weight), {},
                {false, rms_eps(input, eps), weight_offset, round_before_scale, out_dtype, {}}));
 }
 
-Pair add_rms_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
-                  const OptionalTensor& weight, std::optional<double> eps, double weight_offset,
-                  bool round_before_scale, std::optional<ScalarType> out_dtype, double dropout) {
+WARPNORM_OP(Pair, add_rms_norm, (Tensor, input), (TensorOrNone, residual),
+            (Shape, normalized_shape), (OptionalTensor, weight, None),
+            (std::optional<double>, eps, None), (FirstKeyword<double>, weight_offset, 0.0),
+            (bool, round_before_scale, False), (OptionalType, out_dtype, None),
+            (Chance, dropout, 0.0)) {
   return any_norm(
-      input, residual, shape, rms_weight(input, weight), {},
+      input, residual, normalized_shape, rms_weight(input, weight), {},
       {false, rms_eps(input, eps), weight_offset, round_before_scale, out_dtype, dropout});
 }
 
-}  // namespace
-
-// `residual` may be None, which arrives as an undefined tensor.
-TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
-  define_public<layer_norm>(
-      library,
-      "layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, "
-      "float eps=1e-05, *, float weight_offset=0.0, ScalarType? out_dtype=None) -> Tensor");
-  define_public<add_layer_norm>(
-      library,
-      "add_layer_norm(Tensor input, Tensor residual, SymInt[] normalized_shape, "
-      "Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, float weight_offset=0.0, "
-      "ScalarType? out_dtype=None, float dropout=0.0) -> (Tensor, Tensor)");
-  define_public<rms_norm>(
-      library,
-      "rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None, *, "
-      "float weight_offset=0.0, bool round_before_scale=False, ScalarType? out_dtype=None) "
-      "-> Tensor");
-  define_public<add_rms_norm>(
-      library,
-      "add_rms_norm(Tensor input, Tensor residual, SymInt[] normalized_shape, Tensor? weight=None, "
-      "float? eps=None, *, float weight_offset=0.0, bool round_before_scale=False, "
-      "ScalarType? out_dtype=None, float dropout=0.0) -> (Tensor, Tensor)");
-}
-
-}  // namespace warpnorm::ops
+}  // namespace warpnorm

@@ -6,7 +6,7 @@
 namespace warpnorm::ops {
 
 // How many of the last dimensions `normalized_shape` names.
-int64_t row_dims(const Tensor& input, c10::SymIntArrayRef normalized_shape);
+int64_t row_dims(const Tensor& input, Shape normalized_shape);
 
 double rms_eps(const Tensor& input, std::optional<double> eps);
 
@@ -16,7 +16,7 @@ Tensor rms_weight(const Tensor& input, const OptionalTensor& weight);
 // Results are contiguous, as torch's are, but channels-last input keeps its format.
 Tensor in_format_of(const Tensor& input, const Tensor& result);
 
-// What was asked for, or else what torch's own norm would return.
-ScalarType norm_dtype(bool centered, const Tensor& input, std::optional<ScalarType> out_dtype = {});
+// follow_autocast, after torch's layer_norm or rms_norm.
+void choose_dtype(Call& call, OptionalType out_dtype = {});
 
 }  // namespace warpnorm::ops

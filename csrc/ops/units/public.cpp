@@ -2,7 +2,6 @@
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "ops/allocation.cpp"
 #include "ops/checks.cpp"
-#include "ops/cpp_api.cpp"
 #include "ops/families/channels.cpp"
 #include "ops/families/channels_first.cpp"
 #include "ops/families/pointwise.cpp"

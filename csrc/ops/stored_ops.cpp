@@ -1,0 +1,133 @@
+// All that stored data needs of C++, besides the names and places in private_ops.cpp.
+//
+// Programs that were exported and decomposed in formats 1 and 2 name these ops. Nothing else calls
+// them. Each is a composite of one call of `_fused` or `_fused_backward`.
+#include "ops/dispatch.h"
+#include "ops/fused.h"
+
+namespace warpnorm::ops::stored {
+namespace {
+
+using Maybe = const OptionalTensor&;
+using Mask = std::array<bool, 3>;
+
+Triple row_norm(const Tensor& input, Maybe residual, Maybe weight, Maybe bias, int64_t dims,
+                bool centered, double eps, double weight_offset, bool round_before_scale,
+                ScalarType out_dtype, bool keep_stats) {
+  const Call call{.step = kStep<RowNorm>,
+                  .operands = {input, value(weight), value(bias), value(residual)},
+                  .form = centering(centered),
+                  .size = dims,
+                  .eps = eps,
+                  .options = affine_options(value(weight), weight_offset, round_before_scale),
+                  .dtype = out_dtype};
+  return as_triple(dispatch_forward(call, keep_stats));
+}
+
+// The gradients (input, input again in cast_dtype, weight, bias).
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor> row_norm_backward(
+    const Tensor& grad_output, Maybe grad_summed, const Tensor& input, const Tensor& stats,
+    Maybe weight, Maybe bias, int64_t dims, bool centered, double weight_offset,
+    OptionalType cast_dtype, Mask mask) {
+  const Call call{
+      .step = kStep<RowNorm>,
+      .operands = {input, value(weight), value(bias), {}, {}, {}, grad_output, value(grad_summed)},
+      .form = centering(centered),
+      .size = dims,
+      .options = affine_options(value(weight), weight_offset, false),
+      .dtype = cast_dtype.value_or(input.scalar_type())};
+  Gradients found = dispatch_backward(call, stats, {mask[0], mask[1], mask[2], mask[0]});
+  if (call.dtype != input.scalar_type()) std::swap(found[kInput], found[Residual::slot]);
+  return {optional(found[kInput]), optional(found[Residual::slot]), optional(found[Weight::slot]),
+          optional(found[Bias::slot])};
+}
+
+Pair channel_norm(const Tensor& input, Maybe weight, Maybe bias, Maybe mean, Maybe variance,
+                  Name reduction, c10::SymInt groups, double eps, Name activation,
+                  ScalarType out_dtype) {
+  const Call call{.step = kStep<ChannelNorm>,
+                  .operands = {input, value(weight), value(bias), {}, value(mean), value(variance)},
+                  .form = parse_form(reduction),
+                  .size = std::move(groups),
+                  .activation = parse_activation<FusedActivations>(activation),
+                  .eps = eps,
+                  .dtype = out_dtype};
+  const Results results = dispatch_forward(call, true);
+  return {results.output, results.stats};
+}
+
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> channel_norm_backward(
+    const Tensor& grad_output, const Tensor& input, const Tensor& stats, Maybe weight, Maybe bias,
+    Name reduction, c10::SymInt groups, Name activation, Mask mask) {
+  const Call call{.step = kStep<ChannelNorm>,
+                  .operands = {input, value(weight), value(bias), {}, {}, {}, grad_output},
+                  .form = parse_form(reduction),
+                  .size = std::move(groups),
+                  .activation = parse_activation<FusedActivations>(activation),
+                  .dtype = input.scalar_type()};
+  const Gradients found = dispatch_backward(call, stats, {mask[0], mask[1], mask[2]});
+  return {optional(found[kInput]), optional(found[Weight::slot]), optional(found[Bias::slot])};
+}
+
+Call activation_call(const Tensor& input, const Tensor& up, const Tensor& bias, Name kind,
+                     bool packed) {
+  TORCH_CHECK(packed + up.defined() + bias.defined() <= 1,
+              "warpnorm: an activation takes only one of a bias, an up tensor and packed halves");
+  const bool gated = packed || up.defined();
+  return pointwise_call(gated ? kStep<GatedActivation> : kStep<BiasedActivation>, input,
+                        gated ? up : bias, packed ? Form::Halves : Form::Apart, kind);
+}
+
+Tensor activation(const Tensor& input, Maybe up, Maybe bias, Name kind, bool packed) {
+  return dispatch_forward(activation_call(input, value(up), value(bias), kind, packed), false)
+      .output;
+}
+
+// The gradients (input, up, bias).
+Triple activation_backward(const Tensor& grad_output, const Tensor& input, Maybe up, Maybe bias,
+                           Name kind, bool packed, bool bias_gradient) {
+  Call call = activation_call(input, value(up), value(bias), kind, packed);
+  call.operands[kGradOutput] = grad_output;
+  call.dtype = input.scalar_type();
+  const Gradients found = dispatch_backward(call, {}, {true, bias_gradient});
+  const bool gated = call.step == kStep<GatedActivation>;
+  return {found[kInput], optional(gated ? found[kPartner] : Tensor()),
+          optional(gated ? Tensor() : found[kPartner])};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
+  const auto define = [&](const char* schema, auto* function) {
+    library.def(schema, {at::Tag::pt2_compliant_tag});
+    library.impl(name_in(schema).c_str(), c10::DispatchKey::CompositeImplicitAutograd, function);
+  };
+  define(
+      "_row_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, int dims, "
+      "bool centered, float eps, float weight_offset, bool round_before_scale, "
+      "ScalarType out_dtype, bool keep_stats) -> (Tensor, Tensor?, Tensor?)",
+      row_norm);
+  define(
+      "_row_norm_backward(Tensor grad_output, Tensor? grad_summed, Tensor input, Tensor stats, "
+      "Tensor? weight, Tensor? bias, int dims, bool centered, float weight_offset, "
+      "ScalarType? cast_dtype, bool[3] output_mask) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+      row_norm_backward);
+  define(
+      "_channel_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, "
+      "str reduction, SymInt groups, float eps, str activation, ScalarType out_dtype) "
+      "-> (Tensor, Tensor)",
+      channel_norm);
+  define(
+      "_channel_norm_backward(Tensor grad_output, Tensor input, Tensor stats, Tensor? weight, "
+      "Tensor? bias, str reduction, SymInt groups, str activation, bool[3] output_mask) "
+      "-> (Tensor?, Tensor?, Tensor?)",
+      channel_norm_backward);
+  define("_activation(Tensor input, Tensor? up, Tensor? bias, str kind, bool packed) -> Tensor",
+         activation);
+  define(
+      "_activation_backward(Tensor grad_output, Tensor input, Tensor? up, Tensor? bias, str kind, "
+      "bool packed, bool bias_gradient) -> (Tensor, Tensor?, Tensor?)",
+      activation_backward);
+}
+
+}  // namespace warpnorm::ops::stored
