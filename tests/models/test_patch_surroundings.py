@@ -43,7 +43,7 @@ def conv_norm():
 
 @pytest.mark.parametrize("hooked_in", ["forward", "backward"])
 def test_a_hook_in_one_pass_of_checkpointing_changes_no_gradient(hooked_in):
-    block, x = Gated(), torch.ones(1, 1, requires_grad=True)
+    block, x = Gated(), torch.ones(2, 2, 1, requires_grad=True)
     assert warpnorm.patch(block).fused[""] == "gated silu"
     calls = []
 
@@ -53,8 +53,8 @@ def test_a_hook_in_one_pass_of_checkpointing_changes_no_gradient(hooked_in):
     handle = hook() if hooked_in == "forward" else None
     output = checkpoint(block, x, use_reentrant=False)
     handle.remove() if handle else hook()
-    output.backward()
-    assert x.grad.item() == pytest.approx(4.976, abs=1e-3)
+    output.sum().backward()
+    assert x.grad.flatten().tolist() == pytest.approx([4.976] * 4, abs=1e-3)
     assert calls or hooked_in == "backward"
 
 
@@ -152,7 +152,7 @@ def test_a_shallow_copy_or_a_replica_computes_with_its_own_state(duplicate):
 def test_a_deleted_model_is_freed_without_the_garbage_collector():
     block = Gated()
     warpnorm.patch(block, recompute=True)
-    block(torch.ones(2, 1))
+    block(torch.ones(2, 2, 1))
     gc.collect()
     weight = weakref.ref(block.up.weight)
     gc.disable()
@@ -199,8 +199,8 @@ def test_a_hooked_gate_runs_under_torch_func():
     block = Gated()
     warpnorm.patch(block)
     block.act.register_forward_hook(lambda *_: None)
-    gradient = torch.func.grad(lambda x: block(x).sum())(torch.ones(1, 1))
-    assert gradient.item() == pytest.approx(4.976, abs=1e-3)
+    gradient = torch.func.grad(lambda x: block(x).sum())(torch.ones(2, 2, 1))
+    assert gradient.flatten().tolist() == pytest.approx([4.976] * 4, abs=1e-3)
 
 
 def test_a_forward_that_a_wrapper_has_restored_is_fused():

@@ -167,10 +167,10 @@ class Frame:
                     kwargs = dict(zip(names, take(len(names)), strict=True))
                     push(self.call(take(number - len(names) + 2 - ("FUNCTION" in name)), kwargs))
                 case "CALL_FUNCTION_EX":
-                    kwargs = pop() if number != 0 else _NULL
+                    given: Any = pop() if number != 0 else _NULL
                     args = [*language.items(pop())]
                     slots = take(1 if sys.version_info < (3, 11) else 2)
-                    push(self.call(slots + args, {} if kwargs is _NULL else {**kwargs}))
+                    push(self.call(slots + args, {} if given is _NULL else {**given}))
                 case "MAKE_FUNCTION" if number in (None, 0, 8):  # At most a closure.
                     inner = take(bool(number) + (2 if sys.version_info < (3, 11) else 1))
                     if (body := inner[bool(number)]).co_name not in ("<genexpr>", "<listcomp>"):

@@ -200,7 +200,7 @@ def _at_its_place(call: Node, fused: Node, alive: dict[Any, Node]) -> Node:
     with fused.graph.inserting_before(min(later, default=fused)):
         holds = fused.graph.placeholder("holds")
         holds.meta["source"] = call.meta["holds"]
-        operands = (function_of(steps, inputs), [alive[node] for node in inputs])
+        operands: Any = (function_of(steps, inputs), [alive[node] for node in inputs])
         return fused.graph.create_node(
             "call_function", _run_if_observed, (alive[call.args[0]], holds, *operands)
         )

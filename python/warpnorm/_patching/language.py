@@ -302,7 +302,7 @@ class Language:
                 if callable(entry := dict.get(table, key)):
                     return self.admit(entry, f"dict.__getitem__({source}, {key!r})", label)
             case (type() as cls,) if _is_inert_module(cls):
-                self.guard(f"{self.name(cls)}.__init__ is {self.name(cls.__init__)}")
+                self.attribute(cls, "__init__")  # Which guards it.
                 module = cls()  # One serves all calls, so the recorder takes only an activation.
                 return Child(module, self.name(module))
         return NotImplemented

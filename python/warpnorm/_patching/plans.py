@@ -62,6 +62,8 @@ def run(module, args, kwargs, token_type=Tensor):
         return type(module).forward(module, *args, **kwargs)
     {fused}
 """
+# Only with one of these can a formula be a norm at one width, and none at another.
+_COUNTING = {"sum", "norm", "vector_norm", "normalize", "size", "numel"}
 # On one token of up to so many values, torch's op is quicker than the fused one with its guards.
 _QUICKER_ON_A_TOKEN = {"silu": 2048, "group_norm": sys.maxsize, "batch_norm": sys.maxsize}
 
@@ -139,11 +141,14 @@ def _make(module: nn.Module, call: Call) -> Plan:
             break
         except Exception as error:
             refusal = refusal or f"cannot be traced ({error})".splitlines()[0]
+            if not isinstance(error, (RuntimeError, ValueError, AssertionError)):
+                break  # torch says in one of those that sizes do not fit.
         else:
             if plan.fused or plan.activation:
                 return plan
             traced = traced or plan
-            if not plan.unfused:
+            ops = {op.name for op in map(op_of, recorder.graph.nodes) if op}
+            if not plan.unfused or ops.isdisjoint(_COUNTING):
                 break
     fits, run = _compiled(recorder, call)
     return Plan(fits, run, [], traced.unfused) if traced else Plan(fits, run, refusal=refusal)

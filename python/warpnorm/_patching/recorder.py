@@ -179,6 +179,7 @@ class Recorder:
         fakes = self._guess_again(sources) if op and op.name in _BROADCASTING else {}
         for doubt in ("guessed", "type_is_guessed"):
             node.meta[doubt] = bool(fakes) or any(source.meta.get(doubt) for source in sources)
+        values: Any
         values, options = map_arg((node.args, node.kwargs), lambda x: fakes.get(x, example(x)))
         tensors = [each for each in map(example, sources) if torch.is_tensor(each)]
         before = [(each.shape, each.stride()) for each in tensors]
