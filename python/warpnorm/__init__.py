@@ -1,6 +1,6 @@
 """Fast, accurate normalisation layers and activations for PyTorch, on CUDA and CPU."""
 
-from warpnorm import _dtensor_loader, nn
+from warpnorm import _dtensor_loader, _stored, nn
 from warpnorm._folding import fold_norms
 from warpnorm._patching import patch, unpatch
 from warpnorm._paths import cmake_prefix_path, get_include, get_library_dir
@@ -33,6 +33,7 @@ from warpnorm.functional import (
 )
 
 _dtensor_loader.load_on_first_use()
+_stored.keep_old_names()
 
 __version__ = "0.2.0"
 

@@ -8,6 +8,7 @@ from warpnorm._fusing.patterns.channels import scale_and_shift
 from warpnorm._fusing.patterns.gates import ONLY_IN_GATES
 from warpnorm._fusing.patterns.quantized import quantized_above_floor
 from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._ops.record import OPS
 
 _NO_PATTERN = "is not part of a formula that warpnorm has"
 _NO_KERNEL = "has no fused op"
@@ -40,30 +41,19 @@ def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]
 
 def describe(node: Node) -> str:
     """What a fused node computes, in a few words."""
-    name = node.target.__name__  # type: ignore[union-attr]
+    target: Any = node.target
     given: Any = node.kwargs
-    if name == "activation":
-        return str(given["kind"])
-    if name == "gated_activation":
-        name = f"gated {given['kind']}"
-    elif node.target is quantized_above_floor:
-        name = "quantized_rms_norm, floored"
-    elif node.target is scale_and_shift:
+    if target is quantized_above_floor:
+        _, *details = OPS["quantized_rms_norm"].describe(given)
+        return ", ".join(["quantized_rms_norm", "floored", *details])
+    if target is scale_and_shift:
+        _, *details = OPS["batch_norm"].describe(given)
         name = "frozen batch_norm" if _has_root(given["weight"]) else "scale and shift"
-    details: list[Any] = [
-        given.get("weight_offset") and f"{given['weight_offset']:g} + weight",
-        given.get("groups", 1) > 1 and "grouped",
-        given.get("gate_first") and "gate first",
-        given.get("limit") and "clamped",
-        given.get("up_offset") and f"{given['up_offset']:g} + up",
-        "up" in given
-        and _is_packed(given)
-        and ("interleaved" if given.get("interleaved") else "packed"),
-        given.get("dropout") and "dropout",
-        given.get("residual") and not name.startswith("add_") and "residual",
-        given.get("activation"),
-    ]
-    return ", ".join(filter(None, (name, *details)))
+        return ", ".join([name, *details])
+    words = OPS[target.__name__].describe(given)
+    if "up" in given and _is_packed(given):
+        words.append("interleaved" if given.get("interleaved") else "packed")
+    return ", ".join(words)
 
 
 def _has_root(node: Node, depth: int = 4) -> bool:

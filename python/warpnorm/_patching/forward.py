@@ -1,12 +1,11 @@
 """A patched module has a `forward` of its own. Its class and everything else stay as they were.
 
-All that users' pickles name is in this file, and cannot be moved or renamed: `new_patched`, and
+All that users' pickles name is in this file, and `_stored.py` follows any move: `new_patched`, and
 `Patch` with its first three arguments and the methods that `install` puts on a module.
 """
 
 import copyreg
 import inspect
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -28,9 +27,6 @@ from warpnorm._torch_internals import (
     is_in_backward,
     while_compiling,
 )
-
-# Pickles from release 0.1.0 look for `new_patched` there.
-sys.modules["warpnorm._patching.subclass"] = sys.modules[__name__]
 
 # A trace takes milliseconds. After this many, a module gets one only for every so many calls.
 _PATIENCE = 64

@@ -1,6 +1,6 @@
 """Keeps an op's input for backward, and not its output as well.
 
-replays   for each op, the call that repeats it
+replays   the call that repeats an op, from its record
 scope     the hooks that see what autograd saves
 recipes   which saved tensors are an op's output
 outputs   whether an output still holds what its op wrote

@@ -17,7 +17,7 @@ from warpnorm._torch_internals import base_of, version_of
 MAX_DEPTH = 16
 
 
-class Operand(NamedTuple):
+class Ingredient(NamedTuple):
     saved: Saved
     strides: tuple[int, ...]
 
@@ -49,7 +49,9 @@ class Recipe:
 
     def _make(self) -> Tensor:
         # Loading may rerun a checkpointed forward, which sets its own modes.
-        arguments = [each.load() if isinstance(each, Operand) else each for each in self._arguments]
+        arguments = [
+            each.load() if isinstance(each, Ingredient) else each for each in self._arguments
+        ]
         with torch.no_grad(), torch.autocast(*self._autocast):
             return self._function(*arguments)
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpnorm._recomputing.recipes import MAX_DEPTH, Operand, Recipe, Recipes
+from warpnorm._recomputing.recipes import MAX_DEPTH, Ingredient, Recipe, Recipes
 from warpnorm._recomputing.saved import Hooks, Saved, keep
 from warpnorm._tensors import is_in_memory
 from warpnorm._torch_internals import base_of, innermost_saved_tensors_hooks, never_traced
 
 # From a call's result: its output, and the call that makes it again, or None if there is none.
-Replay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]] | None]
+FindReplay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]] | None]
 
 
 _COMMON_RECIPES = Recipes()
@@ -25,7 +25,7 @@ class Slot:
     recipe: Recipe | None = None  # That of the op which saved it. It lasts as long as the slot.
 
 
-class Small:
+class Copied:
     """Marks a weight or a running statistic among a replay's arguments.
 
     It is copied, because FSDP may free it, and a later call update it, before backward gets here.
@@ -82,7 +82,9 @@ class Scope:
         """Detached, since an output stays as it is when its operand is given other data."""
         return keep(operand, self._outer) if self._outer else keep(operand.detach())
 
-    def record(self, function: Callable[..., Any], arguments: Sequence[Any], replay: Replay) -> Any:
+    def record(
+        self, function: Callable[..., Any], arguments: Sequence[Any], replay: FindReplay
+    ) -> Any:
         """Calls the function, and notes how to make its output again.
 
         What it saves waits until then, because that may be the output, or part of the recipe.
@@ -105,8 +107,8 @@ class Scope:
             return None
         output, function, arguments = replay
         operands = {id(each): each for each in arguments if isinstance(each, Tensor)}
-        small = [each.tensor for each in arguments if isinstance(each, Small)]
-        if not all(map(is_in_memory, (output, *small))) or not all(map(_lasts, operands.values())):
+        copied = [each.tensor for each in arguments if isinstance(each, Copied)]
+        if not all(map(is_in_memory, (output, *copied))) or not all(map(_lasts, operands.values())):
             return None
         found = {key: self._find(tensor) for key, tensor in operands.items()}
         depth = 1 + max((each[0].depth for each in found.values() if each), default=0)
@@ -120,8 +122,8 @@ class Scope:
 
         def stored(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return Operand(saved[id(value)], value.stride())
-            return value.tensor.clone() if isinstance(value, Small) else value
+                return Ingredient(saved[id(value)], value.stride())
+            return value.tensor.clone() if isinstance(value, Copied) else value
 
         recipe = Recipe(output, function, list(map(stored, arguments)), depth)
         self._recipes.add(output, recipe)

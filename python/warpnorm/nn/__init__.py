@@ -1,11 +1,7 @@
 """Modules on warpnorm's fused ops. Those that torch also has are subclasses of torch's."""
 
-# Pickles name the file that defines each class, so a class never moves to another file.
 from warpnorm.nn.activations import GELU, SiLU
-from warpnorm.nn.channels_first import ChannelsFirstLayerNorm, ChannelsFirstRMSNorm
-from warpnorm.nn.feed_forward import FeedForward, GatedFeedForward, SwiGLU
-from warpnorm.nn.gated_norm import GatedRMSNorm
-from warpnorm.nn.norms import (
+from warpnorm.nn.channel_norms import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -13,11 +9,13 @@ from warpnorm.nn.norms import (
     InstanceNorm1d,
     InstanceNorm2d,
     InstanceNorm3d,
-    LayerNorm,
-    RMSNorm,
 )
+from warpnorm.nn.channels_first import ChannelsFirstLayerNorm, ChannelsFirstRMSNorm
+from warpnorm.nn.feed_forward import FeedForward, GatedFeedForward, SwiGLU
+from warpnorm.nn.gated_norm import GatedRMSNorm
 from warpnorm.nn.recurrent import LayerNormLSTMCell
 from warpnorm.nn.residual import ResidualStack
+from warpnorm.nn.row_norms import LayerNorm, RMSNorm
 from warpnorm.nn.weight_norm import weight_norm
 
 __all__ = [

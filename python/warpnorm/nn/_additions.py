@@ -39,12 +39,17 @@ class WithAdditions(nn.Module):
             insist_on_calls(self, bool(additions))
 
 
+def options_repr(module: nn.Module, *names: str) -> str:
+    """Those of the named options that are set, to follow torch's own `extra_repr`."""
+    return "".join(f", {name}={value!r}" for name in names if (value := getattr(module, name)))
+
+
 def _additions_of(module: nn.Module) -> list[str]:
     if isinstance(module, WithAdditions):
         options = ((name, getattr(module, name)) for name in module._options)
         return [*module._always, *(f"{name}={value!r}" for name, value in options if value)]
     carried: Any = children_of(module).get("fused_activation")  # By a SyncBatchNorm.
-    is_ours = type(carried).__module__ == "warpnorm.nn.norms"
+    is_ours = type(carried).__module__ == "warpnorm.nn.channel_norms"
     return [f"activation={carried.kind!r}"] if is_ours else []
 
 

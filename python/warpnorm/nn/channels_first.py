@@ -29,7 +29,7 @@ class _ChannelsFirstNorm(WithAdditions):
     num_channels: int
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of version 0.1 lack this attribute of torch's class.
+        # Pickles of format 2 lack this attribute of torch's class.
         super().__setstate__({"normalized_shape": (state["num_channels"],)} | state)
 
     def extra_repr(self) -> str:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.types import Device
 
 from warpnorm import functional
-from warpnorm.nn._additions import WithAdditions
-from warpnorm.nn.norms import _as_shape, _options_repr
+from warpnorm.nn._additions import WithAdditions, options_repr
+from warpnorm.nn.row_norms import as_shape
 
 
 class GatedRMSNorm(WithAdditions, torch.nn.RMSNorm):
@@ -38,7 +38,7 @@ class GatedRMSNorm(WithAdditions, torch.nn.RMSNorm):
         round_before_scale: bool = False,
         out_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
+        super().__init__(as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
         # The op holds the rules for these options, and refuses bad ones now.
         no_rows = torch.empty(0, *self.normalized_shape, device="cpu")
         functional.gated_rms_norm(no_rows, no_rows, self.normalized_shape, kind=kind, groups=groups)
@@ -66,4 +66,4 @@ class GatedRMSNorm(WithAdditions, torch.nn.RMSNorm):
         return (
             f"{self.normalized_shape}, eps={self.eps}, kind={self.kind!r}, groups={self.groups}, "
             f"elementwise_affine={self.elementwise_affine}"
-        ) + _options_repr(self, "gate_first", "round_before_scale", "out_dtype")
+        ) + options_repr(self, "gate_first", "round_before_scale", "out_dtype")

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import Linear
 from torch.types import Device
 
-from warpnorm.nn.norms import LayerNorm
+from warpnorm.nn.row_norms import LayerNorm
 
 
 @torch.fx.wrap

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.types import Device
 
+from warpnorm.nn._additions import options_repr
 from warpnorm.nn._keywords import select_keywords
-from warpnorm.nn.norms import LayerNorm, RMSNorm, _options_repr
+from warpnorm.nn.row_norms import LayerNorm, RMSNorm
 
 _NORMS = {"layer": LayerNorm, "rms": RMSNorm}
 
@@ -99,4 +100,4 @@ class ResidualStack(torch.nn.Module):
 
     def extra_repr(self) -> str:
         options = f"placement={self.placement!r}, fp32_residual={self.fp32_residual}"
-        return options + _options_repr(self, "dropout")
+        return options + options_repr(self, "dropout")

@@ -1,4 +1,4 @@
-"""Each kind of activation in torch's own functions, for where no fused op can run."""
+"""The kinds of activation. csrc/core/activations.h has their kernels' formulas."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-STOCK_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
+    "relu6": F.relu6,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": F.silu,
-    "relu6": F.relu6,
     "hardswish": F.hardswish,
     "sigmoid": torch.sigmoid,
 }
+GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}  # By torch's `approximate`.
+
+
+def activated(kind: str | None, x: Tensor) -> Tensor:
+    return x if kind is None else ACTIVATIONS[kind](x)
