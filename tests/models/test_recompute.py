@@ -538,5 +538,5 @@ def test_a_compiled_model_redoes_only_what_is_patched(fresh_compiler):
         prepare()
         torch.compiler.reset()
         kernels = kernels_in_backward(torch.compile(model, backend="aot_eager")(x).sum())
-        counts.append(sum(n for name, n in kernels.items() if not name.endswith("_backward")))
+        counts.append(sum(n for name, n in kernels.items() if "_backward" not in name))
     assert counts == [0, 1]
