@@ -10,6 +10,7 @@ from warpnorm._fusing.spellings import RESHAPES, is_fused, op_of, schemas_of, sp
 from warpnorm._fusing.values import (
     example,
     inverse,
+    lies_in_order,
     memory_order,
     notes,
     same_sizes,
@@ -19,6 +20,10 @@ from warpnorm._fusing.values import (
 
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
 _LIKE_THEIR_OPERAND = {*ELEMENTWISE, *RESHAPES, "cast", "clone", "dropout", "normalize", "rms_norm"}
+# These choose a layout by the rule of the code that they replace. For the others, whether an input
+# counts as channels-last can turn on the stride of a dimension of size 1, which no fake is true to.
+_AS_TORCH_DOES = {functional.activation, functional.gated_activation}
+_AS_TORCH_DOES |= {functional.batch_norm, functional.group_norm, functional.instance_norm}
 
 
 def doubt_strides(graph: Graph) -> None:
@@ -39,7 +44,9 @@ def doubt_strides(graph: Graph) -> None:
             deciding = [*whole][:1] or sources
             notes(node).has_doubtful_strides = any(notes(x).has_doubtful_strides for x in deciding)
         else:
-            notes(node).has_doubtful_strides = not all(map(_is_usual, results))
+            notes(node).has_doubtful_strides = not all(
+                lies_in_order(x, or_channels_last=True) for x in results
+            )
 
 
 def _follows_its_operand(node: Node) -> bool:
@@ -54,14 +61,6 @@ def _follows_its_operand(node: Node) -> bool:
     )
 
 
-def _is_usual(tensor: Tensor) -> bool:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return False
-    wide = [dim for dim in memory_order(tensor) if not same_sizes([tensor.size(dim)], [1])]
-    channels_last = sorted(wide, key=lambda dim: tensor.ndim if dim == 1 else dim)
-    return wide == sorted(wide) or (tensor.ndim in (4, 5) and wide == channels_last)
-
-
 def restore_layout(fused: Node) -> None:
     if fused.target is functional.group_norm and example(fused).is_cpu:
         return  # It keeps the format as torch's kernel does, though not all of torch's fakes do.
@@ -70,7 +69,8 @@ def restore_layout(fused: Node) -> None:
     for node in list(fused.users) if len(orders) > 1 else [fused]:
         own = orders[0 if node is fused else node.args[1]]  # type: ignore[index]
         order, readers = memory_order(example(node)), list(node.users)
-        if order == own or all(_would_convert_to(own, reader) for reader in readers):
+        is_sure = order == own and (order == sorted(order) or fused.target in _AS_TORCH_DOES)
+        if is_sure or all(_would_convert_to(own, reader) for reader in readers):
             continue
         with fused.graph.inserting_before(node.next):
             result = fused.graph.call_function(in_order, (node, order))
@@ -81,7 +81,8 @@ def restore_layout(fused: Node) -> None:
 
 def in_order(tensor: Tensor, order: list[int]) -> Tensor:
     """The same values, with these dimensions from outermost to innermost in memory."""
-    return tensor.permute(order).contiguous().permute(inverse(order))
+    permuted = tensor.permute(order)
+    return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse(order))
 
 
 def _would_convert_to(order: list[int], reader: Node) -> bool:

@@ -20,7 +20,7 @@ from warpnorm._fusing.values import (
 )
 from warpnorm._torch_internals import parameters_of
 
-_KEEP_SHAPE = {*ELEMENTWISE, "cast"} - {"getitem"}
+_KEEP_SHAPE = {*ELEMENTWISE, "cast", "batch_norm", "group_norm", "instance_norm"} - {"getitem"}
 
 
 def prepare(graph: Graph) -> None:

@@ -20,12 +20,20 @@ from warpnorm import functional
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.effects import STATISTICS
 from warpnorm._fusing.spellings import is_fused, op_of
-from warpnorm._fusing.values import HALVES, Saved, example, notes, storages_of, tensors_of
+from warpnorm._fusing.values import (
+    HALVES,
+    Saved,
+    example,
+    lies_in_order,
+    notes,
+    storages_of,
+    tensors_of,
+)
+from warpnorm._torch_internals import compiling_here
 
 # The operands that change from call to call. An optimiser's step is refused by every other layer.
 _ACTIVATIONS = ("input", "residual", "gate", "up", "scale", "shift")
 _SUMS = (functional.add_layer_norm, functional.add_rms_norm)  # They save the sum, not its terms.
-_NORMS = {"layer_norm", "batch_norm", "group_norm", "instance_norm"}
 _CURVED = {"pow", "square", "silu", "gelu", "erf", "glu", "clamp", "clamp_min", "clamp_max"}
 _CURVED |= {"var", "std", "var_mean", "norm", "vector_norm", "normalize"}
 
@@ -47,8 +55,15 @@ def _when(node: Node, operand: Node, merged: set[Node]) -> Saved:
     op = op_of(node)
     if op is None or op.in_place or "reads_as" in node.meta:
         return Saved.NEVER
-    if op.name in _NORMS:
+    if op.name in ("layer_norm", "batch_norm"):
         return Saved.ALWAYS
+    if op.name in ("group_norm", "instance_norm"):  # They copy what is not in a format of theirs.
+        formats = op.name == "group_norm" and example(operand).is_cpu
+        return (
+            Saved.ALWAYS
+            if lies_in_order(example(operand), or_channels_last=formats)
+            else Saved.NEVER
+        )
     if op.name == "rms_norm":  # It may widen first.
         saves = example(operand).dtype not in HALVES
     else:  # A product saves one factor for the gradient of the other.
@@ -86,7 +101,7 @@ def runnable(node: Node) -> Callable[..., Any]:
 
     @wraps(function)
     def on_copies(**arguments: Any) -> Any:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not compiling_here():
             if all(arguments[key].requires_grad for key in activations):
                 arguments |= {key: arguments[key].clone() for key in always}
             elif any(isinstance(x, Tensor) and x.requires_grad for x in arguments.values()):

@@ -133,5 +133,14 @@ def memory_order(tensor: Tensor) -> list[int]:
     return order
 
 
+def lies_in_order(tensor: Tensor, *, or_channels_last: bool) -> bool:
+    """Whether its dimensions are in their own order in memory."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    wide = [dim for dim in memory_order(tensor) if hint(tensor.size(dim)) != 1]
+    channels_last = sorted(wide, key=lambda dim: tensor.ndim if dim == 1 else dim)
+    return wide == sorted(wide) or (or_channels_last and tensor.ndim > 3 and wide == channels_last)
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]

@@ -15,6 +15,7 @@ from warpnorm._fusing.operands import normalized_dims, number, uncast, unclamp
 from warpnorm._fusing.spellings import bind, op_of
 from warpnorm._fusing.values import example, is_float_tensor
 from warpnorm._tensors import is_in_memory
+from warpnorm._torch_internals import compiling_here
 
 _LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127}
 _OWN_FLOOR = torch.finfo(torch.float32).tiny  # Of the op's scale.
@@ -70,7 +71,7 @@ def quantized_above_floor(
     input: Tensor, floor: float, dtype: torch.dtype, residual: Tensor | None = None, **norm: Any
 ) -> tuple[Tensor, ...]:
     """The op, unless a row's scale is under `floor`. On a GPU that check would wait for it."""
-    if not torch.compiler.is_compiling() and is_in_memory(input):
+    if not compiling_here() and is_in_memory(input):
         results = functional.quantized_rms_norm(input, residual=residual, dtype=dtype, **norm)
         with suppress(RuntimeError):  # Within vmap, no value can be read.
             if not (results[1] < floor).any():
