@@ -83,6 +83,18 @@ def writes_through_a_list(m, x, r):
     return y, h
 
 
+def writes_to_the_factor(m, x, r):
+    factor = 1 + r
+    factor.mul_(2)
+    return F.layer_norm(x, [WIDTH]) * factor + r
+
+
+def writes_through_an_idle_dropout(m, x, r):
+    h = x.detach() * 1
+    y = F.gelu(F.dropout(h, training=False))
+    return y * h.mul_(2) + r
+
+
 def returns_an_alias_of_the_sum(m, x, r):
     s = x + r
     return F.layer_norm(s, [WIDTH]), s.contiguous()
@@ -136,6 +148,8 @@ def broadcasts_its_halves(m, x, r):
         reads_the_new_mean,
         shares_statistics,
         writes_through_a_list,
+        writes_to_the_factor,
+        writes_through_an_idle_dropout,
         returns_an_alias_of_the_sum,
         returns_the_factor,
         returns_the_offset_weight,

@@ -80,7 +80,7 @@ class Dataflow:
             reads, writes = self._access[node]
             if meets(node, self._writers, {_MODES}):
                 return "is interrupted by a change of mode or a call of unknown effect"
-            if meets(node, self._writers, reads | writes):
+            if meets(node, self._writers, reads | writes | storages_of(node)):
                 return "has an operand that is changed in place on the way"
             if meets(node, self._readers, writes):
                 return "changes in place what is read on the way"

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from warpnorm import functional
 from warpnorm._fusing.formulas import ELEMENTWISE
-from warpnorm._fusing.spellings import RESHAPES, is_fused, op_of, schemas_of, spelling
+from warpnorm._fusing.spellings import RESHAPES, bind, is_fused, op_of, schemas_of, spelling
 from warpnorm._fusing.values import (
     example,
     inverse,
@@ -86,7 +86,7 @@ def in_order(tensor: Tensor, order: list[int]) -> Tensor:
 
 
 def _would_convert_to(order: list[int], reader: Node) -> bool:
-    op = op_of(reader)
-    if op and op.name == "dropout" and example(reader) is example(op.input):  # It drops nothing.
+    op, dropout = op_of(reader), bind(reader, "dropout", "input", p=0.5, training=True)
+    if dropout and (dropout.training is False or dropout.p == 0):
         return all(_would_convert_to(order, user) for user in reader.users)
     return op is not None and op.name in _CONVOLUTIONS and memory_order(example(reader)) == order

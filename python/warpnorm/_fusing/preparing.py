@@ -9,12 +9,13 @@ from warpnorm import functional
 from warpnorm._fusing.effects import reshaped_by
 from warpnorm._fusing.formulas import ELEMENTWISE, GELU_KINDS
 from warpnorm._fusing.layouts import doubt_strides
-from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.spellings import RESHAPES, op_of
 from warpnorm._fusing.values import (
     example,
     is_constant,
     is_float_tensor,
     is_guess,
+    may_share,
     notes,
     same_shape,
 )
@@ -28,6 +29,7 @@ def prepare(graph: Graph) -> None:
         _respell_own_op(node)
     _note_reshaped(graph)
     doubt_strides(graph)
+    _join_storages(graph)
     _ask_sizes_earlier(graph)
 
 
@@ -55,6 +57,19 @@ def _note_reshaped(graph: Graph) -> None:
     changed = {id(example(value)) for node in graph.nodes for value in reshaped_by(node)}
     for node in graph.nodes if changed else ():
         notes(node).is_reshaped = example(node) is not None and id(example(node)) in changed
+
+
+def _join_storages(graph: Graph) -> None:
+    """Finds results that may be views of their operand, though their fakes are copies.
+
+    A dropout that drops nothing returns its input. Whether `reshape` copies turns on strides.
+    """
+    for node in graph.nodes:
+        if not (op := op_of(node)) or not (is_float_tensor(node) and is_float_tensor(op.input)):
+            continue
+        may_view = op.name in (*RESHAPES, "contiguous", "ravel") or "memory_format" in op.kwargs
+        if "dropout" in op.name or (may_view and notes(op.input).has_doubtful_strides):
+            may_share(example(node), example(op.input))
 
 
 def _ask_sizes_earlier(graph: Graph) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -51,16 +52,29 @@ def tensors_of(node: object) -> list[Tensor]:
     return list(tensors_in(example(node)))
 
 
+# For the storage of a fake, that of another, where the real tensors may share one.
+_SHARED: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
 def storages_of(node: object) -> set[int | None]:
     """None stands for that of a sparse tensor or one within vmap, which cannot be seen."""
-    return {_storage(tensor) for tensor in tensors_of(node)}
+    storages = map(_storage, tensors_of(node))
+    return {None if storage is None else id(storage) for storage in storages}
 
 
-def _storage(tensor: Tensor) -> int | None:
+def may_share(result: Tensor, operand: Tensor) -> None:
+    """From now on they have one storage, as do their views."""
+    own, other = _storage(result), _storage(operand)
+    if own is not None and other is not None and own is not other:
+        _SHARED[own] = other
+
+
+def _storage(tensor: Tensor) -> Any:
     try:
-        return id(tensor.untyped_storage())
+        storage = tensor.untyped_storage()
     except NotImplementedError:
         return None
+    return _SHARED.get(storage, storage)
 
 
 def is_float_tensor(node: object) -> bool:
