@@ -128,6 +128,19 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def as_no_view(tensor: Tensor) -> Tensor:
+    """The same memory, as a tensor of its own. Only for a view whose base nobody else holds.
+
+    `detach` would cut the gradient, and `_unsafe_view` changes the strides of dimensions of size 1.
+    """
+    if compiling_here() or tensor._base is None:
+        return tensor
+    with torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
+        return tensor[...]
+
+
+_VIEW_TRACKING = torch._C.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
+
 # ---- Modules ----
 
 # The classes that torch itself tests for, as in `convert_sync_batchnorm`, have private names.

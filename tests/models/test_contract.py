@@ -53,7 +53,7 @@ def assert_same(forward, route, *inputs, afterwards=lambda *inputs: None, **sett
     twin = copy.deepcopy(module)
     expected = observe(module, module, inputs, afterwards)
     got = observe(fused(twin, route, **settings), twin, inputs, afterwards)
-    assert [x.stride() for x in got[0]] == [x.stride() for x in expected[0]]
+    assert [x.squeeze().stride() for x in got[0]] == [x.squeeze().stride() for x in expected[0]]
     for have, want in zip(got, expected, strict=True):
         assert_all_near(have, want, 2e-5 if inputs[0].dtype == torch.float32 else 2**-5)
     return twin
@@ -122,6 +122,21 @@ def masks_a_transposed_norm(m, x, r):
     return F.dropout(F.silu(y), 0.5), y
 
 
+def writes_through_a_view_of_the_result(m, x, r):
+    y = rms(x.transpose(1, 2)) * m.weight
+    return y, y[:].mul_(2)
+
+
+def writes_to_a_result_made_without_gradients(m, x, r):
+    with torch.no_grad():
+        y = rms(x.contiguous(memory_format=torch.channels_last), 1)
+    return y.add_(r)
+
+
+def has_one_sample_with_channels_last(m, x, r):
+    return rms(x[:1].contiguous(memory_format=torch.channels_last).unflatten(3, (4, 2)))
+
+
 def adds_by_an_old_signature(m, x, r):
     return F.silu(x) * r.add(2, x)
 
@@ -155,6 +170,9 @@ def broadcasts_its_halves(m, x, r):
         returns_the_offset_weight,
         squeezes_later,
         masks_a_transposed_norm,
+        writes_through_a_view_of_the_result,
+        writes_to_a_result_made_without_gradients,
+        has_one_sample_with_channels_last,
         adds_by_an_old_signature,
         meets_the_limit,
         normalises_one_value,
@@ -182,6 +200,14 @@ def test_the_caller_may_overwrite_an_input_that_the_original_did_not_save(route,
     x = torch.randn(64, WIDTH).bfloat16()
     twin = assert_same(llama_norm, route, x, afterwards=lambda x: x.detach().add_(1))
     assert "rms_norm" in log() if route == "backend" else fused_calls(twin, x) == 1
+
+
+def test_a_result_that_is_turned_back_is_still_made_again():
+    norm, linear = module_of(lambda m, x: rms(x, 1) * m.weight[:, None]), nn.Linear(WIDTH, 4)
+    x = torch.randn(64, WIDTH, 32, requires_grad=True).mT.contiguous().mT
+    model = nn.Sequential(norm, module_of(lambda m, x: x.mT), linear)
+    warpnorm.patch(model, recompute=True)
+    assert fused_calls(lambda: torch.autograd.grad(model(x).sum(), linear.weight)) == 2
 
 
 def test_an_own_norm_after_a_sum_is_fused_with_symbolic_options(log):

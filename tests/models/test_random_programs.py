@@ -28,6 +28,7 @@ class Observed:
     """All that the caller of a module can see."""
 
     exact: dict = field(default_factory=dict)
+    views: set = field(default_factory=set)
     values: dict = field(default_factory=dict)
     gradients: dict | None = None  # None if backward raises.
     error: Exception | None = None
@@ -60,6 +61,7 @@ def observe(program, prepare=lambda module: module, within=nullcontext, dtype=No
     for name, x in (tensors | state).items():
         strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
         seen.exact[name] = (x.dtype, x.shape, strides, x.requires_grad)
+        seen.views |= {name} if x._base is not None else set()
         seen.values[name] = x.detach().double().clone()
 
     reached = {name: x for name, x in (tensors | state).items() if x.requires_grad}
@@ -84,6 +86,8 @@ def difference(program, got, expected):
     for name, value in expected.exact.items():
         if got.exact.get(name) != value:
             return f"{name}: {got.exact.get(name)!s:.200} for {value!s:.200}"
+    if odd := got.views - expected.views:
+        return f"{sorted(odd)} are views"
     if program.dtype == torch.float64:
         far = _far(got.values, expected.values)
     else:  # Where rounding counts, the result is to be about as near the truth as eager's is.

@@ -24,7 +24,7 @@ from warpnorm._fusing.algebra import Unsupported
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import unfused_ops
-from warpnorm._fusing.layouts import restore_layout
+from warpnorm._fusing.layouts import hide_view, restore_layout
 from warpnorm._fusing.patterns.gates import kind_of
 from warpnorm._fusing.preparing import prepare
 from warpnorm._fusing.rewrite import Rewrite, check_rounding
@@ -95,6 +95,8 @@ def fuse(
     for node in fused:
         if not any_layout(node):
             restore_layout(node)
+    for node in list(graph.nodes):
+        hide_view(node, flow)
     return Outcome(fused, unfused_ops(graph, reasons))
 
 

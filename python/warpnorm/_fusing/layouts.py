@@ -1,10 +1,14 @@
 """Gives each fused result the strides that it replaces, which a `view` or a mask may rely on."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from warpnorm import functional
+from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.formulas import ELEMENTWISE
 from warpnorm._fusing.spellings import RESHAPES, bind, is_fused, op_of, schemas_of, spelling
 from warpnorm._fusing.values import (
@@ -17,6 +21,7 @@ from warpnorm._fusing.values import (
     storages_of,
     tensors_of,
 )
+from warpnorm._torch_internals import as_no_view, compiling_here
 
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
 _LIKE_THEIR_OPERAND = {*ELEMENTWISE, *RESHAPES, "cast", "clone", "dropout", "normalize", "rms_norm"}
@@ -24,6 +29,8 @@ _LIKE_THEIR_OPERAND = {*ELEMENTWISE, *RESHAPES, "cast", "clone", "dropout", "nor
 # counts as channels-last can turn on the stride of a dimension of size 1, which no fake is true to.
 _AS_TORCH_DOES = {functional.activation, functional.gated_activation}
 _AS_TORCH_DOES |= {functional.batch_norm, functional.group_norm, functional.instance_norm}
+_MAY_RETURN_VIEWS = {functional.channels_first_layer_norm, functional.channels_first_rms_norm}
+_MAY_RETURN_VIEWS |= {functional.gated_rms_norm, functional.weight_norm}
 
 
 def doubt_strides(graph: Graph) -> None:
@@ -72,17 +79,31 @@ def restore_layout(fused: Node) -> None:
         is_sure = order == own and (order == sorted(order) or fused.target in _AS_TORCH_DOES)
         if is_sure or all(_would_convert_to(own, reader) for reader in readers):
             continue
-        with fused.graph.inserting_before(node.next):
-            result = fused.graph.call_function(in_order, (node, order))
-        result.meta.update(example_value=example(node), original=node.meta.get("original"))
-        for reader in readers:
-            reader.replace_input_with(node, result)
+        _pass_through(node, in_order, order)
+
+
+def hide_view(node: Node, flow: Dataflow) -> None:
+    """Autograd treats a write to a view differently, so a result that may meet one is none."""
+    is_view = notes(node).is_turned_back or (
+        node.meta.get("fused") and node.target in _MAY_RETURN_VIEWS
+    )
+    if is_view and (flow.is_exposed(node) or flow.is_written_after(node, node)):
+        _pass_through(node, as_no_view)
+
+
+def _pass_through(node: Node, function: Callable[..., Tensor], *args: Any) -> None:
+    with node.graph.inserting_after(node):
+        result = node.graph.call_function(function, (node, *args))
+    result.meta.update(example_value=example(node), original=node.meta.get("original"))
+    node.replace_all_uses_with(result, lambda user: user is not result)
 
 
 def in_order(tensor: Tensor, order: list[int]) -> Tensor:
     """The same values, with these dimensions from outermost to innermost in memory."""
     permuted = tensor.permute(order)
-    return tensor if permuted.is_contiguous() else permuted.contiguous().permute(inverse(order))
+    if not compiling_here() and permuted.is_contiguous():
+        return tensor
+    return as_no_view(permuted.contiguous().permute(inverse(order)))
 
 
 def _would_convert_to(order: list[int], reader: Node) -> bool:

@@ -183,6 +183,7 @@ class Rewrite:
             results = [fused]
             if fusion.order:
                 results = [self._call(example(first), Tensor.permute, fused, inverse(fusion.order))]
+                notes(results[0]).is_turned_back = True
             elif len(fusion.results) > 1:
                 results = [self._call(x, operator.getitem, fused, i) for i, x in enumerate(value)]
 

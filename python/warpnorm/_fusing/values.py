@@ -31,6 +31,7 @@ class Notes:
 
     is_reshaped: bool = False  # A later op changed its fake in place.
     has_doubtful_strides: bool = False
+    is_turned_back: bool = False  # It permutes a fused result back, as `Fusion.order` asks.
     # Of a fused node:
     own_orders: list[list[int]] = field(default_factory=list)  # Of each result, in memory.
     saved: dict[int | None, Saved] = field(default_factory=dict)  # By the code that it replaced.

@@ -82,7 +82,11 @@ class Recipes:
         base = base_of(tensor)
         node: Any = tensor.grad_fn
         output_nr = tensor.output_nr
-        while (recipe := self._at(node, output_nr)) is None and node is not base.grad_fn:
+        # An alias that is no view, as the rewriter makes, counts its own writes. It must have none.
+        is_alias = type(base.grad_fn).__name__ == "AliasBackward0" and version_of(base) == 0
+        while (recipe := self._at(node, output_nr)) is None and (
+            node is not base.grad_fn or is_alias
+        ):
             # A custom function that returns a view may have written to it behind autograd's back.
             custom = isinstance(node, BackwardCFunction) or "CppNode" in node.name()
             if custom or len(node.next_functions) != 1:
