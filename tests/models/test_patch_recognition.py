@@ -68,6 +68,10 @@ KNOWN = {
     ),
     "autocast block": (lambda: NemotronLayerNorm1P(WIDTH), "layer_norm, 1 + weight"),
     "unused weight": (lambda: leaf(lambda m, x: rms(x.float()).type_as(x)), "rms_norm"),
+    "width as a number": (
+        lambda: leaf(lambda m, x: m.gain * F.rms_norm(x, [int(x.size(-1))])),
+        "rms_norm",
+    ),
     "own names": (lambda: leaf(lambda m, x: m.gain * rms(x, m.tiny), tiny=1e-3), "rms_norm"),
     "torch GELU": (nn.GELU, "gelu"),
     "torch SiLU": (nn.SiLU, "silu"),

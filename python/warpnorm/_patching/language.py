@@ -29,6 +29,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from warpnorm._fusing.values import example
 from warpnorm._patching.bytecode import Frame, Refusal
 from warpnorm._patching.recorder import Recorder, Shape, tensor_ops
 from warpnorm._torch_internals import assert_that, attribute_source
@@ -258,6 +259,8 @@ class Language:
             return Frame(self, callee, callee.__code__, self._bind(callee, args, kwargs)).run()
         if not kwargs and (result := self._builtin(callee, args)) is not NotImplemented:
             return result
+        if callee in _PURE and any(type(example(each)) is int for each in args):
+            raise ValueError(f"it gives a size to {callee.__name__}")  # Another guess may fix that.
         raise Refusal(f"calls {callee.__name__}")
 
     def _bound(self, callee: Any, /, *first: Any, **given: Any) -> Any:
