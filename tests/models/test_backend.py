@@ -141,6 +141,13 @@ def test_timms_models_are_fused(name, log):
     assert fusion[name[0]] in log()
 
 
+def wide_batch_norm():
+    """Its results pass the kinks at 3 and 6."""
+    norm = nn.BatchNorm2d(4)
+    nn.init.constant_(norm.weight, 6)
+    return norm
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
@@ -148,6 +155,8 @@ def test_timms_models_are_fused(name, log):
     [
         (lambda: [nn.BatchNorm2d(4), nn.ReLU(inplace=True)], "batch_norm, relu"),
         (lambda: [nn.GroupNorm(2, 4), nn.SiLU(inplace=True)], "group_norm, silu"),
+        (lambda: [wide_batch_norm(), nn.ReLU6(inplace=True)], "batch_norm, relu6"),
+        (lambda: [wide_batch_norm(), nn.Hardswish(inplace=True)], "batch_norm, hardswish"),
         (
             lambda: [nn.InstanceNorm2d(4, track_running_stats=True), nn.GELU()],
             "instance_norm, gelu",

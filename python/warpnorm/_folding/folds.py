@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from warpnorm._folding.norms import Norm, is_plain_parameter
+from warpnorm._folding.norms import Norm, is_ordinary_parameter
 from warpnorm._folding.readers import Product, Readers
 from warpnorm._tensors import memory_of
 from warpnorm._torch_internals import tables_of
@@ -91,7 +91,7 @@ class Folder:
     def _own(self, name: str, use: Product | nn.Module) -> str:
         """The parameter's name, if a change to it would reach nothing but this use."""
         parameter = self._parameters[name]
-        if not is_plain_parameter(parameter) or 0 in parameter.stride():
+        if not is_ordinary_parameter(parameter) or 0 in parameter.stride():
             raise CannotFold(f"would change {name}, which is not a plain floating-point parameter")
         if len(sharers := self._sharers[memory_of(parameter)]) > 1:
             raise CannotFold(f"would change {' and '.join(sharers)}, which are tied")

@@ -40,7 +40,7 @@ class Norm:
         self.reason = self.reason or reason
 
 
-def is_plain_parameter(value: Any) -> bool:
+def is_ordinary_parameter(value: Any) -> bool:
     return isinstance(value, nn.Parameter) and is_in_memory(value) and value.is_floating_point()
 
 
@@ -59,7 +59,7 @@ def examine(name: str, module: nn.Module, model: nn.Module) -> Norm:
         norm.weight, norm.bias = (getattr(module, each, None) for each in attributes)
         if not norm.parameters:
             norm.refuse("has no weight and no bias")
-        elif not all(map(is_plain_parameter, norm.parameters)):
+        elif not all(map(is_ordinary_parameter, norm.parameters)):
             norm.refuse("has a weight or bias that is not a plain floating-point parameter")
         elif any(each.dim() != 1 or not each.is_contiguous() for each in norm.parameters):
             norm.refuse("has a weight or bias that is not one vector")

@@ -1,47 +1,41 @@
 """What the fused ops compute, and what torch's elementwise ops and reductions compute, as forms."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from warpnorm._fusing.algebra import Form, Unsupported
+from warpnorm._fusing.algebra import Algebra, Polynomial, Unsupported
+from warpnorm._ops.kinds import GELU_KINDS, KINDS, TORCH_KINDS
 
 Dims = tuple[int, ...]
 
 
-def sigmoid(x: Form) -> Form:
-    return 1 / (1 + (-x).apply("exp"))
+def _call_of(kind: str) -> Callable[[Polynomial], Polynomial]:
+    return lambda input: KINDS[kind].formula(input)
 
 
-def gelu_tanh(x: Form) -> Form:
-    return x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).apply("tanh"))
+def _curve(name: str) -> Callable[[Polynomial], Polynomial]:
+    return lambda input: input.apply(name)
 
 
-ACTIVATIONS: dict[str, Callable[[Form], Form]] = {
-    "relu": lambda x: x.apply("relu"),
-    "relu2": lambda x: x.apply("relu") ** 2,
-    "gelu": lambda x: x / 2 * (1 + (x / math.sqrt(2)).apply("erf")),
-    "gelu_tanh": gelu_tanh,
-    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
-    "silu": lambda x: x * sigmoid(x),
-    "sigmoid": sigmoid,
+# The functions that the activations are made of. Each activation has one.
+CURVES = {
+    curve for kind in KINDS.values() for curve in kind.formula(Algebra(0).tensor(None)).curves()
 }
-GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
-def normalised(x: Form, dims: Dims, centered: bool, eps: float) -> Form:
+def normalised(x: Polynomial, dims: Dims, centered: bool, eps: float) -> Polynomial:
     deviation = x - x.mean(dims) if centered else x
     return deviation * ((deviation**2).mean(dims) + eps) ** -0.5
 
 
-def floored(x: Form, dims: Dims, eps: float) -> Form:
+def floored(x: Polynomial, dims: Dims, eps: float) -> Polynomial:
     """An RMSNorm by `max(mean square, eps)`, which is `eps` and the excess over it."""
     return x * (((x**2).mean(dims) - eps).apply("excess") + eps) ** -0.5
 
 
-def affine(xhat: Form, weight: Form | None, bias: Form | None) -> Form:
+def affine(xhat: Polynomial, weight: Polynomial | None, bias: Polynomial | None) -> Polynomial:
     scaled = xhat if weight is None else xhat * weight
     return scaled if bias is None else scaled + bias
 
@@ -59,14 +53,10 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "square": lambda input: input**2,
     "sqrt": lambda input: input**0.5,
     "rsqrt": lambda input: input**-0.5,
-    "exp": lambda input: input.apply("exp"),
-    "erf": lambda input: input.apply("erf"),
-    "tanh": lambda input: input.apply("tanh"),
-    "sigmoid": lambda input: sigmoid(input),
-    "relu": lambda input: ACTIVATIONS["relu"](input),
-    "silu": lambda input: ACTIVATIONS["silu"](input),
-    "gelu": lambda input, approximate="none": ACTIVATIONS[GELU_KINDS[approximate]](input),
-    "activation": lambda input, kind: ACTIVATIONS[kind](input),
+    **{name: _curve(name) for name in CURVES},
+    **{kind: _call_of(kind) for kind in TORCH_KINDS},
+    "gelu": lambda input, approximate="none": KINDS[GELU_KINDS[approximate]].formula(input),
+    "activation": lambda input, kind: KINDS[kind].formula(input),
     "getitem": lambda pair, index: pair[index],  # Of `var_mean`.
 }
 
@@ -83,41 +73,51 @@ class Reductions:
             raise Unsupported
         return tuple(sorted(each % self._rank for each in dims))
 
-    def mean(self, input: Form, dim: Any, keepdim: bool = False, dtype: Any = None) -> Form:
+    def mean(
+        self, input: Polynomial, dim: Any, keepdim: bool = False, dtype: Any = None
+    ) -> Polynomial:
         return input.mean(self._dims(dim, keepdim))
 
-    def sum(self, input: Form, dim: Any, keepdim: bool = False, dtype: Any = None) -> Form:
+    def sum(
+        self, input: Polynomial, dim: Any, keepdim: bool = False, dtype: Any = None
+    ) -> Polynomial:
         return self.mean(input, dim, keepdim) * self._count(self._dims(dim))
 
     def var(
         self,
-        input: Form,
+        input: Polynomial,
         dim: Any,
         unbiased: bool = True,
         keepdim: bool = False,
         correction: float | None = None,
-    ) -> Form:
+    ) -> Polynomial:
         if unbiased if correction is None else correction:
             raise Unsupported
         return self.mean((input - self.mean(input, dim, keepdim)) ** 2, dim, keepdim)
 
-    def std(self, *args: Any, **kwargs: Any) -> Form:
+    def std(self, *args: Any, **kwargs: Any) -> Polynomial:
         return self.var(*args, **kwargs) ** 0.5
 
-    def var_mean(self, input: Form, dim: Any, *args: Any, **kwargs: Any) -> tuple[Form, Form]:
+    def var_mean(
+        self, input: Polynomial, dim: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Polynomial, Polynomial]:
         return self.var(input, dim, *args, **kwargs), input.mean(self._dims(dim))
 
-    def norm(self, input: Form, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Form:
+    def norm(
+        self, input: Polynomial, p: Any = 2, dim: Any = None, keepdim: bool = False
+    ) -> Polynomial:
         if p != 2:
             raise Unsupported
         return self.sum(input**2, dim, keepdim) ** 0.5
 
-    def vector_norm(self, x: Form, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Form:
+    def vector_norm(
+        self, x: Polynomial, ord: Any = 2, dim: Any = None, keepdim: bool = False
+    ) -> Polynomial:
         return self.norm(x, ord, dim, keepdim)
 
     def normalize(
-        self, input: Form, p: Any = 2, dim: Any = 1, eps: float = 1e-12, out: None = None
-    ) -> Form:
+        self, input: Polynomial, p: Any = 2, dim: Any = 1, eps: float = 1e-12, out: None = None
+    ) -> Polynomial:
         """`input / max(length, eps)`. In float16 that eps is 0, and tinier ones have no square."""
         if p != 2 or out is not None or self._dtype == torch.float16 or not eps >= 1e-15:
             raise Unsupported
@@ -126,23 +126,23 @@ class Reductions:
 
     def layer_norm(
         self,
-        input: Form,
+        input: Polynomial,
         normalized_shape: Sequence[int],
-        weight: Form | None = None,
-        bias: Form | None = None,
+        weight: Polynomial | None = None,
+        bias: Polynomial | None = None,
         eps: float = 1e-5,
         cudnn_enable: bool = True,
-    ) -> Form:
+    ) -> Polynomial:
         dims = self._dims(range(-len(normalized_shape), 0))
         return affine(normalised(input, dims, True, eps), weight, bias)
 
     def rms_norm(
         self,
-        input: Form,
+        input: Polynomial,
         normalized_shape: Sequence[int],
-        weight: Form | None = None,
+        weight: Polynomial | None = None,
         eps: float | None = None,
-    ) -> Form:
+    ) -> Polynomial:
         if eps is None:
             eps = torch.finfo(torch.promote_types(self._dtype, torch.float32)).eps
         dims = self._dims(range(-len(normalized_shape), 0))

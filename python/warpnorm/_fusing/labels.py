@@ -5,22 +5,23 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from warpnorm._fusing.patterns.channels import scale_and_shift
-from warpnorm._fusing.patterns.gates import ONLY_IN_GATES
 from warpnorm._fusing.patterns.quantized import quantized_above_floor
 from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._ops.kinds import KINDS, TORCH_KINDS
 from warpnorm._ops.record import OPS
 
 _NO_PATTERN = "is not part of a formula that warpnorm has"
 _NO_KERNEL = "has no fused op"
+_NO_GAIN = "is one kernel already, and fusing it alone saves nothing"
 # torch's ops that betray a norm or an activation, and why they usually remain.
 WHY_UNFUSED = {
-    **dict.fromkeys(ONLY_IN_GATES, "is one kernel already, and torch's saves less for backward"),
     **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "batch_norm"), _NO_PATTERN),
-    **dict.fromkeys(("instance_norm", "gelu", "silu", "rsqrt", "var", "std", "erf"), _NO_PATTERN),
+    **dict.fromkeys(("instance_norm", "rsqrt", "var", "std", "erf"), _NO_PATTERN),
     **dict.fromkeys(("glu", "normalize"), _NO_PATTERN),
     **dict.fromkeys(("local_response_norm", "tanh"), _NO_KERNEL),
-    **dict.fromkeys(("elu", "celu", "selu", "prelu", "rrelu", "leaky_relu", "relu6"), _NO_KERNEL),
-    **dict.fromkeys(("mish", "softplus", "hardswish", "hardsigmoid", "hardtanh"), _NO_KERNEL),
+    **dict.fromkeys(("elu", "celu", "selu", "prelu", "rrelu", "leaky_relu"), _NO_KERNEL),
+    **dict.fromkeys(("mish", "softplus", "hardsigmoid", "hardtanh"), _NO_KERNEL),
+    **{kind: _NO_PATTERN if KINDS[kind].gains_alone else _NO_GAIN for kind in TORCH_KINDS},
 }
 # A root may be anything, and a child's activation is fused by itself if its gate is not.
 _REPORTED_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}

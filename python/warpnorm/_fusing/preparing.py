@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from warpnorm import functional
 from warpnorm._fusing.effects import reshaped_by
-from warpnorm._fusing.formulas import ELEMENTWISE, GELU_KINDS
+from warpnorm._fusing.formulas import ELEMENTWISE
 from warpnorm._fusing.layouts import doubt_strides
 from warpnorm._fusing.spellings import RESHAPES, op_of
 from warpnorm._fusing.values import (
@@ -19,6 +19,7 @@ from warpnorm._fusing.values import (
     notes,
     same_shape,
 )
+from warpnorm._ops.kinds import GELU_KINDS, KINDS
 from warpnorm._torch_internals import parameters_of
 
 _KEEP_SHAPE = {*ELEMENTWISE, "cast", "batch_norm", "group_norm", "instance_norm"} - {"getitem"}
@@ -45,7 +46,7 @@ def _respell_own_op(node: Node) -> None:
         # Tracing the op has fixed its symbolic floats already.
         if isinstance(number := example(value), torch.SymFloat) and is_constant(number):
             arguments[key] = float(number)
-    if name in ("silu", "gelu", "relu"):
+    if name in KINDS:
         kind = GELU_KINDS[str(arguments.pop("approximate", "none"))] if name == "gelu" else name
         name, arguments["kind"] = "activation", kind
     node.target, node.args, node.kwargs = getattr(functional, name), (), arguments

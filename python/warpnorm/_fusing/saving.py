@@ -29,13 +29,15 @@ from warpnorm._fusing.values import (
     storages_of,
     tensors_of,
 )
+from warpnorm._ops.kinds import KINDS, TORCH_KINDS
 from warpnorm._torch_internals import compiling_here
 
 # The operands that change from call to call. An optimiser's step is refused by every other layer.
 _ACTIVATIONS = ("input", "residual", "gate", "up", "scale", "shift")
 _SUMS = (functional.add_layer_norm, functional.add_rms_norm)  # They save the sum, not its terms.
-_CURVED = {"pow", "square", "silu", "gelu", "erf", "glu", "clamp", "clamp_min", "clamp_max"}
+_CURVED = {"pow", "square", "erf", "glu", "clamp", "clamp_min", "clamp_max"}
 _CURVED |= {"var", "std", "var_mean", "norm", "vector_norm", "normalize"}
+_CURVED |= {kind for kind in TORCH_KINDS if KINDS[kind].gains_alone}
 
 
 def saved_by(merged: Iterable[Node]) -> dict[int | None, Saved]:

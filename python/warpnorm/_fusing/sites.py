@@ -17,7 +17,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from warpnorm._fusing.algebra import Algebra, Form, Unsupported
+from warpnorm._fusing.algebra import Algebra, Polynomial, Unsupported
 from warpnorm._fusing.formulas import ELEMENTWISE, REDUCTIONS, Dims, Reductions, affine
 from warpnorm._fusing.fusion import Fusion
 from warpnorm._fusing.spellings import Op, op_of
@@ -42,9 +42,9 @@ class Site:
 
     input: Node
     root: Node
-    x: Form
-    form: Form
-    steps: dict[Node, Form]  # All of them, but for the input.
+    x: Polynomial
+    form: Polynomial
+    steps: dict[Node, Polynomial]  # All of them, but for the input.
     numbers: list[Any]  # Sizes and symbolic numbers, whose present values the forms assume.
     bypassed: list[Node] = field(default_factory=list)  # Casts and offsets of other operands.
 
@@ -61,7 +61,7 @@ class Site:
         shape = [size if dim in dims else 1 for dim, size in enumerate(example(self.input).shape)]
         return same_sizes([1] * (len(shape) - example(node).ndim) + [*example(node).shape], shape)
 
-    def weights_and_biases(self, xhat: Form, dims: Dims) -> Iterator[tuple[Any, Any]]:
+    def weights_and_biases(self, xhat: Polynomial, dims: Dims) -> Iterator[tuple[Any, Any]]:
         """Those along `dims`, or None, for which the form is `xhat * weight + bias`."""
         if len(others := self.others) <= 2 and all(self.lies_along(node, dims) for node in others):
             for weight, bias in permutations([*others, None, None][:2]):
@@ -101,7 +101,7 @@ class _Walk:
             form = self._evaluate(node, op)
         except (Unsupported, TypeError, ArithmeticError):  # TypeError: an unknown parameter.
             return False
-        if isinstance(form, Form) and len(form.atoms("tensor")) > _MAX_TENSORS:
+        if isinstance(form, Polynomial) and len(form.atoms("tensor")) > _MAX_TENSORS:
             return False
         self.forms[node] = form
         return True

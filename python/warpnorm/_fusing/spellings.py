@@ -70,7 +70,10 @@ def op_of(node: object) -> Op | None:
     parameters = getattr(getattr(node.target, "__code__", None), "co_varnames", ())[: len(args)]
     if parameters[-1:] == ("inplace",):
         args, kwargs["inplace"] = args[:-1], args[-1]
-    return Op(_SYNONYMS.get(name, name), args, kwargs, bool(kwargs.pop("inplace", 0)) or in_place)
+    in_place = bool(kwargs.pop("inplace", 0)) or in_place
+    if name == "hardtanh" and (*args[1:], *kwargs.values()) == (0, 6):  # As nn.ReLU6 calls it.
+        return Op("relu6", args[:1], {}, in_place)
+    return Op(_SYNONYMS.get(name, name), args, kwargs, in_place)
 
 
 def works_in_place(node: object) -> bool:

@@ -20,7 +20,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic as is_overridden
 
 from warpnorm._native import bindings
-from warpnorm._ops.record import OPS, Function, Op
+from warpnorm._ops.record import OPS, Function, OpInfo
 from warpnorm._recomputing import open_scopes, recording
 from warpnorm._torch_internals import compiling_here, override_when
 
@@ -58,7 +58,7 @@ def op(**facts: Any) -> Callable[[Function], Function]:
     def declare(stock: Function) -> Any:
         name, parameters = stock.__name__, inspect.signature(stock).parameters
         defaults = {key: parameter.default for key, parameter in parameters.items()}
-        record = OPS[name] = Op(_public(stock), stock, defaults, **facts)
+        record = OPS[name] = OpInfo(_public(stock), stock, defaults, **facts)
         # An overload, not a packet: a jagged tensor takes anything called "rms_norm" for torch's.
         overload = getattr(torch.ops.warpnorm, name).default
         setattr(_TORCH_OPS, name, _by_position(overload, record))
@@ -88,7 +88,7 @@ def _public(stock: Callable[..., Any]) -> Callable[..., Any]:
     return made[name]
 
 
-def _by_position(function: Callable[..., Any], record: Op) -> Callable[..., Any]:
+def _by_position(function: Callable[..., Any], record: OpInfo) -> Callable[..., Any]:
     parameters = inspect.signature(record.stock).parameters.values()
     keywords = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
     split, count_results = len(parameters) - len(keywords), record.count_results

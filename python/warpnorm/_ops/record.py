@@ -23,7 +23,7 @@ def same_call(given: Arguments, result: Tensor) -> Replay:
 
 
 @dataclass(frozen=True)
-class Op:
+class OpInfo:
     function: Callable[..., Any]  # The public one.
     stock: Callable[..., Any]
     defaults: Arguments  # Of every parameter, in order.
@@ -51,7 +51,7 @@ class Op:
         return [self.label.format_map(given) or self.function.__name__, *details]
 
 
-OPS: dict[str, Op] = {}
+OPS: dict[str, OpInfo] = {}
 
 
 def stock(function: Function) -> Function:

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     like_first: bool = True  # Whether it has the shape of the call's first tensor.
 
 
-class Call(NamedTuple):
+class CallKind(NamedTuple):
     """All its tensors are on one device."""
 
     device: torch.device
@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
 
 def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    """The fields of a Call, as plain tuples that torch.compile can take for constants."""
+    """The fields of a CallKind, as plain tuples that torch.compile can take for constants."""
     first, arguments = None, []
     for key, value in [*enumerate(args), *kwargs.items()]:
         if is_ordinary(value) and 0 < value.ndim <= len(MADE_UP_SIZES):
@@ -78,21 +78,23 @@ def _memory_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(order)
 
 
-def typical_call(order: tuple[int, ...], alike: bool, count: int, *owners: nn.Module) -> Call:
+def typical_call(order: tuple[int, ...], alike: bool, count: int, *owners: nn.Module) -> CallKind:
     """`count` tensors like the first float parameter among `owners`, of one shape if `alike`."""
     parameters = chain.from_iterable(owner.parameters() for owner in owners)
     like = next((each for each in parameters if each.is_floating_point()), None)
     dtype = like.dtype if like is not None and like.itemsize > 1 else torch.float32
     device = like.device if like is not None and like.is_cuda else torch.device("cpu")
     layouts = ((dtype, order, alike or index == 0) for index in range(count))
-    return Call(device, autocast_dtype(device), torch.is_grad_enabled(), tuple(enumerate(layouts)))
+    return CallKind(
+        device, autocast_dtype(device), torch.is_grad_enabled(), tuple(enumerate(layouts))
+    )
 
 
 def source_of(key: int | str) -> str:
     return f"args[{key}]" if isinstance(key, int) else f"kwargs[{key!r}]"
 
 
-def guards_of(call: Call, name: Callable[[Any], str]) -> Iterator[str]:
+def guards_of(call: CallKind, name: Callable[[Any], str]) -> Iterator[str]:
     """Python expressions that hold for just such a call. They name its first tensor `x`."""
     positional = sum(isinstance(key, int) for key, _ in call.arguments)
     yield f"len(args) == {positional} and len(kwargs) == {len(call.arguments) - positional}"

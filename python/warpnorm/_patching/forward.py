@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from warpnorm import _recomputing
 from warpnorm._native import bindings
-from warpnorm._patching.calls import Call, describe_call
+from warpnorm._patching.calls import CallKind, describe_call
 from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.plans import Plan, known_plan, plan_for
 from warpnorm._torch_internals import (
@@ -54,13 +54,13 @@ class Patch:
         if (module := self.module()) is None:
             raise ReferenceError("a patched forward was called after its module had been deleted")
         call = describe_call(args, kwargs) if self.fuses and not bindings.is_tracing() else None
-        if plan := call and self._plan(module, Call(*call)):
+        if plan := call and self._plan(module, CallKind(*call)):
             self.run = plan.run
             if (result := plan.run(module, args, kwargs)) is not NotImplemented:
                 return result
         return _stock(module, args, kwargs)
 
-    def _plan(self, module: nn.Module, call: Call) -> Plan | None:
+    def _plan(self, module: nn.Module, call: CallKind) -> Plan | None:
         if plan := known_plan(module, call):
             return plan
         self.misses += 1
@@ -195,7 +195,7 @@ def _name_plans(cls: type, *call: Any) -> tuple[str, ...]:
     To take the module itself would tie the compiled code to it, and so compile each layer anew.
     """
     modules = [patch.module() for patch in list(_patches) if patch.fuses]
-    plans = (plan_for(module, Call(*call)) for module in modules if type(module) is cls)  # type: ignore[arg-type]
+    plans = (plan_for(module, CallKind(*call)) for module in modules if type(module) is cls)  # type: ignore[arg-type]
     runs = {f"run_{id(plan)}": plan.run for plan in plans if plan.fused}
     vars(_named_plans).update(runs)
     # No name is forgotten: Dynamo may trace twice, and a module be collected in between.

@@ -32,7 +32,7 @@ from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example, is_guess
 from warpnorm._patching import calls, children
 from warpnorm._patching.bytecode import Refusal
-from warpnorm._patching.calls import Call
+from warpnorm._patching.calls import CallKind
 from warpnorm._patching.language import Language
 from warpnorm._patching.recorder import NeedsSizes, Recorder, as_argument, needing_grad
 from warpnorm._patching.source import invoke, statements
@@ -95,15 +95,15 @@ class Plan:
 
 
 # The oldest go, since an attribute may change at every step.
-_plans: dict[tuple[type, Call], deque[Plan]] = defaultdict(lambda: deque(maxlen=256))
+_plans: dict[tuple[type, CallKind], deque[Plan]] = defaultdict(lambda: deque(maxlen=256))
 _planning = threading.RLock()
 
 
-def known_plan(module: nn.Module, call: Call) -> Plan | None:
+def known_plan(module: nn.Module, call: CallKind) -> Plan | None:
     return next((plan for plan in [*_plans[type(module), call]] if plan.fits(module)), None)
 
 
-def plan_for(module: nn.Module, call: Call) -> Plan:
+def plan_for(module: nn.Module, call: CallKind) -> Plan:
     if (plan := known_plan(module, call)) is None:
         with _planning, _isolated(), torch.set_grad_enabled(call.grad):
             _plans[type(module), call].append(plan := _make(module, call))
@@ -123,7 +123,7 @@ def _isolated() -> Iterator[None]:
         log.removeFilter(quiet)
 
 
-def _make(module: nn.Module, call: Call) -> Plan:
+def _make(module: nn.Module, call: CallKind) -> Plan:
     """Tries each guess at the input's sizes. If none fuses, the plan is the stock forward."""
     recorder, traced, refusal = Recorder(_plan_of_child), None, None
     guesses = deque(calls.fixed_sizes(module, len(call.first.order)))
@@ -160,10 +160,10 @@ def _plan_of_child(child: nn.Module, input: Tensor) -> Plan | None:
     if has_matrix or [*child.children()] or type(child).__call__ is not nn.Module.__call__:
         return None
     call = calls.describe_call((input,), {})
-    return plan_for(child, Call(*call)) if call else None
+    return plan_for(child, CallKind(*call)) if call else None
 
 
-def _record(recorder: Recorder, module: nn.Module, call: Call, fixed: dict[int, int]) -> None:
+def _record(recorder: Recorder, module: nn.Module, call: CallKind, fixed: dict[int, int]) -> None:
     language, arguments = Language(recorder, module), dict(call.arguments)
     recorder.start(calls.made_up_tensor(call.first, call.device, fixed), fixed)
     for key, layout in call.layouts.items():
@@ -181,7 +181,7 @@ def _record(recorder: Recorder, module: nn.Module, call: Call, fixed: dict[int, 
             recorder.graph.erase_node(node)
 
 
-def _fused(recorder: Recorder, call: Call, fixed: dict[int, int]) -> Plan:
+def _fused(recorder: Recorder, call: CallKind, fixed: dict[int, int]) -> Plan:
     def veto(fusion: Fusion) -> None:
         if set(fusion.numbers) & set(calls.MADE_UP_SIZES):
             raise Declined("holds at one width only")
@@ -230,7 +230,7 @@ def _row_norm(recorder: Recorder, input: Node, fixed: dict[int, int]) -> RowNorm
     return RowNorm(name, dims, weight, bias, given["weight_offset"], given["eps"], dtype, fixed)
 
 
-def _for_one_token(recorder: Recorder, call: Call, original: Graph, formulas: list[str]) -> Any:
+def _for_one_token(recorder: Recorder, call: CallKind, original: Graph, formulas: list[str]) -> Any:
     """Where fusing cannot win, the graph runs as written. That needs few of the guards."""
     ops = {op.name for op in map(op_of, original.nodes) if op}
     limit = min(_QUICKER_ON_A_TOKEN.get(each, 0) if each in ops else 0 for each in formulas)
@@ -252,7 +252,7 @@ def _for_one_token(recorder: Recorder, call: Call, original: Graph, formulas: li
     }
 
 
-def _compiled(recorder: Recorder, call: Call, **parts: str) -> tuple[Any, Any]:
+def _compiled(recorder: Recorder, call: CallKind, **parts: str) -> tuple[Any, Any]:
     """`fits` and `run`. Without any parts, that runs the stock forward."""
     source = _SOURCE.format_map(
         defaultdict(lambda: "None", parts)

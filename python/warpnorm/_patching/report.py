@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
-from warpnorm._fusing.formulas import ACTIVATIONS
+from warpnorm._ops.kinds import KINDS
 from warpnorm._patching import survey
 from warpnorm._table import format_table
 
@@ -41,7 +41,7 @@ def examine(model: nn.Module, excluded: set[int], dry_run: bool) -> PatchReport:
     classes = {}
     for name, module in model.named_modules():
         formula, reason = _outcome(module, model, excluded)
-        if formula in ACTIVATIONS and name and survey.is_never_called(model, name):
+        if formula in KINDS and name and survey.is_never_called(model, name):
             formula, reason = None, "is never called by the modules around it"
         for outcomes, outcome in ((fused, formula), (skipped, reason)):
             if outcome:

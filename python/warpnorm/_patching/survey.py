@@ -15,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from warpnorm._fusing.labels import WHY_UNFUSED
+from warpnorm._ops.kinds import TORCH_KINDS
 from warpnorm._patching.calls import typical_call
 from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.plans import Plan, plan_for
@@ -91,7 +92,7 @@ def gates(module: nn.Module) -> list[str]:
         if any({name, "*"} <= names for names in _mentions(module))
         and child is not None
         and not [*child.children(), *child.parameters()]
-        and {"relu", "gelu", "silu", "erf", "tanh", "sigmoid"}.intersection(mentioned_ops(child))
+        and {*TORCH_KINDS, "erf", "tanh"}.intersection(mentioned_ops(child))
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from warpnorm._ops.record import OPS, Arguments, Op
+from warpnorm._ops.record import OPS, Arguments, OpInfo
 from warpnorm._recomputing.scope import Copied, Scope
 
 # An operand that broadcasts is small enough to copy if this many tokens share it.
@@ -38,7 +38,7 @@ class Recording:
         return replay.output, getattr(self._ops, name), operands
 
 
-def _is_small(op: Op, name: str, given: Arguments) -> bool:
+def _is_small(op: OpInfo, name: str, given: Arguments) -> bool:
     if not isinstance(given[name], Tensor) or name in op.full_size:
         return False
     return name not in op.broadcast or _MANY_TOKENS * given[name].numel() <= given["input"].numel()

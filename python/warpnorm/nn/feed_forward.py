@@ -1,4 +1,4 @@
-"""A Transformer's feed-forward blocks, plain and gated.
+"""A Transformer's feed-forward blocks, gated or not.
 
 The projections are called, never read, so they can be replaced by LoRA or quantised layers.
 """
@@ -18,11 +18,11 @@ def _checked(kind: str) -> str:
 
 
 def _gated_size(hidden_size: int, bias: bool) -> int:
-    """The intermediate size at which a gated block is closest in parameters to a plain 4x one."""
+    """The intermediate size that brings a gated block closest in parameters to an ungated one."""
     # Besides the output's bias, a unit has a row in each projection into it, and a column out.
-    plain_unit = (hidden_size + bias) + hidden_size
+    ungated_unit = (hidden_size + bias) + hidden_size
     gated_unit = 2 * (hidden_size + bias) + hidden_size
-    return round(4 * hidden_size * plain_unit / gated_unit)
+    return round(4 * hidden_size * ungated_unit / gated_unit)
 
 
 class FeedForward(torch.nn.Module):

@@ -13,6 +13,7 @@ from warpnorm._fusing.operands import addends, normalized_dims, only_reader, who
 from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import bind, channel_norm_arguments, is_fused, op_of
 from warpnorm._fusing.values import example, inverse, is_float_tensor
+from warpnorm._ops.kinds import KINDS
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -61,15 +62,15 @@ def batch_norm_then_add(node: Node) -> Fusion | None:
 
 def norm_then_activation(node: Node) -> Fusion | None:
     """`kind(norm(input))`"""
-    if relu := bind(node, "relu", "input"):
-        norm, kind = relu.input, "relu"
+    if (op := op_of(node)) and op.name in KINDS and (call := bind(node, op.name, "input")):
+        norm, kind = call.input, op.name
     elif is_fused(node) and (activation := bind(node, "activation", "input kind")):
         norm, kind = activation.input, activation.kind
     else:
         return None
     if not is_channel_norm(norm) or norm.kwargs.get("activation") is not None:
         return None
-    if kind not in ("relu", "gelu", "silu"):
+    if kind not in KINDS or not KINDS[kind].follows_norms:
         return None
     return Fusion(norm.target, norm.kwargs | {"activation": kind}, [node], [norm])
 

@@ -15,19 +15,16 @@ from warpnorm._fusing.operands import uncast, unclamp, without_offset
 from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import bind, is_fused, op_of
 from warpnorm._fusing.values import HALVES, example, is_float_tensor, same_shape, same_sizes
+from warpnorm._ops.kinds import KINDS
 from warpnorm._torch_internals import base_of
-
-_CURVES = ("relu", "erf", "tanh", "exp")  # Each activation has one.
-# Alone, each is one kernel already, and torch's saves less for backward.
-ONLY_IN_GATES = ("relu", "sigmoid")
 
 
 def kind_of(site: Site, up: Node | None = None) -> str | None:
-    if len(site.others) != (up is not None) or not any(map(site.form.atoms, _CURVES)):
+    if len(site.others) != (up is not None) or formulas.CURVES.isdisjoint(site.form.curves()):
         return None
-    for kind, formula in formulas.ACTIVATIONS.items():
-        if site.form == formulas.affine(formula(site.x), site.tensor(up), None):
-            return kind
+    for name, kind in KINDS.items():
+        if site.form == formulas.affine(kind.formula(site.x), site.tensor(up), None):
+            return name
     return None
 
 
@@ -35,7 +32,7 @@ def activation(site: Site) -> Fusion | None:
     """`kind(x)`"""
     kind = kind_of(site)
     is_one_call = any(is_fused(step) or "reads_as" in step.meta for step in site.steps)
-    if kind in (None, *ONLY_IN_GATES) or is_one_call:
+    if kind is None or not KINDS[kind].gains_alone or is_one_call:
         return None
     input: Any = site.input
     if example(input).dtype != (dtype := example(site.root).dtype):

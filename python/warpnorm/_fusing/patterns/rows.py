@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm: plain, modulated, and after a residual add."""
+"""LayerNorm and RMSNorm: alone, modulated, and after a residual add."""
 
 import operator
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from warpnorm import functional
 from warpnorm._fusing import formulas
-from warpnorm._fusing.algebra import Form
+from warpnorm._fusing.algebra import Polynomial
 from warpnorm._fusing.fusion import Declined, Derived, Fusion
 from warpnorm._fusing.operands import (
     addends,
@@ -37,7 +37,7 @@ _VIEWS = ("getitem", "unsqueeze", "view", "reshape", "expand", "expand_as")
 
 
 class _Norm(NamedTuple):
-    xhat: Form
+    xhat: Polynomial
     dims: formulas.Dims
     eps: float
     centered: bool
