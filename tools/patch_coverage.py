@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import warpnorm
 
@@ -145,6 +146,15 @@ def outcome(module: nn.Module, call: Call, autocast: bool) -> tuple[Any, Any] | 
     return outputs, [*grads[: len(arguments)], *of_parameters]
 
 
+class NeverNarrowing(TorchFunctionMode):
+    """Most norms cast to float32 themselves, which would keep a float64 judge from being one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_cast = func in (Tensor.to, Tensor.float) and result.dtype == torch.float32
+        return args[0].double() if is_cast else result
+
+
 def distance(got: Tensor, expected: Tensor) -> Tensor:
     """Relative to the largest value among the features, be they last or in dimension 1."""
     dim = 1 if expected.shape[1:2] == (WIDTH,) != expected.shape[-1:] else -1
@@ -184,7 +194,8 @@ def disagreement_on(call: Call, original: Any, patched: Any, autocast: bool, exa
         if (index < outputs or exact) and not (error := distance(have, want)) <= tolerance:
             # Some originals overflow or round badly. Float64 decides.
             judge = copy.deepcopy(original).double()
-            judged = outcome(judge, call.to(torch.float64), False)
+            with NeverNarrowing():
+                judged = outcome(judge, call.to(torch.float64), False)
             if not judged or not distance(have, [*judged[0], *judged[1]][index]) <= tolerance:
                 return f"result {index} is off by {error:.1e}"
     return None
