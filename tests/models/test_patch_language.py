@@ -239,6 +239,21 @@ def test_a_setting_that_a_hook_changes_in_a_checkpoint_is_never_used_stale():
         checkpoint(module, torch.zeros(2, 3), use_reentrant=False)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_checks_around_children_compile_whole(hooked):
+    def formula(m, x):
+        return llama(m, x) + m.offset
+
+    for module in (mlp(llama, b=nn.Sequential(nn.Linear(8, 12))), mlp(formula, offset=1)):
+        original, patched, report = with_patched_copy(module)
+        for each in (original, patched) if hooked else ():
+            each.act.register_forward_hook(lambda *call: call[2] + 1)
+        torch.compiler.reset()
+        whole = torch.compile(patched, backend="eager", fullgraph=True, dynamic=True)
+        assert report.fused[""] == "gated silu"
+        assert_near(whole(x := torch.randn(4, 8)), original(x))
+
+
 # ---- States that pass ----
 
 
@@ -294,7 +309,13 @@ def test_a_norm_that_casts_its_own_arguments_is_fused_under_cuda_autocast(monkey
 
 @pytest.mark.parametrize(
     "make",
-    [nn.SiLU, lambda: nn.GroupNorm(2, 8), lambda: nn.BatchNorm1d(8).eval(), lambda: mlp(llama)],
+    [
+        nn.SiLU,
+        lambda: nn.LayerNorm(8),
+        lambda: nn.GroupNorm(2, 8),
+        lambda: nn.BatchNorm1d(8).eval(),
+        lambda: mlp(llama),
+    ],
 )
 def test_one_token_gets_torchs_op_where_that_is_quicker(make):
     original, patched, _ = with_patched_copy(make())

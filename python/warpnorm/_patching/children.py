@@ -59,11 +59,10 @@ def veto(fusion: Fusion) -> None:
     root, *rest = fusion.results
     steps, operands = [root, *fusion.steps], set(nodes_in(fusion.arguments))
     moved = {*steps, *rest, *fusion.bypassed}
-    has_called = any(
-        call < max(moved) for call in root.graph.find_nodes(op="call_function", target=invoke)
-    )
-    for node in root.graph.nodes:
-        if has_called and min(moved) < node < max(moved) and node not in moved:
+    nodes, first, last = root.graph.nodes, min(moved), max(moved)
+    if any(node.target is invoke and node < last for node in nodes):
+        for node in (node for node in nodes if first < node < last and node not in moved):
+            # An op that waits for a child's result can hold its other operands across that call.
             if node.target is invoke and not (is_guess(root) and node <= max(operands)):
                 raise Declined("is interrupted by a call of a child")
             if node.target is not invoke and effects_of(node).writes:
