@@ -135,7 +135,9 @@ class Language:
 
     def enclosed(self, function: FunctionType, name: str) -> Any:
         cell = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
-        source = None if name == "__class__" else f"{self.name(cell)}.cell_contents"
+        # torch.compile can follow a cell only as part of a function.
+        reader = FunctionType((lambda: cell).__code__, globals(), closure=(cell,))
+        source = None if name == "__class__" else f"{self.name(reader)}()"
         return self.admit(cell.cell_contents, source, name)
 
     # ---- Attributes ----
