@@ -24,7 +24,7 @@ if BUILD["torch"] != str(torch.__version__):
         f"{torch.__version__}. Rebuild it from its source folder: {_REBUILD}"
     )
 
-torch.ops.load_library(PACKAGE / "lib/libwarpnorm.so")  # type: ignore[no-untyped-call]
+torch.ops.load_library(PACKAGE / "lib/libwarpnorm.so")
 bindings: Any = importlib.import_module("warpnorm._C")
 
 
