@@ -172,7 +172,7 @@ class Program:
         settings = {k: v for k, v in vars(self).items() if k not in ("lines", "_classes")}
         return f"{settings}\n{self.source}"
 
-    def inputs(self, dtype=None):
+    def inputs(self, dtype=None, leaves=None):
         generator = torch.Generator().manual_seed(self.seed)
         made = []
         for order, needs_gradient in zip(self.layouts, self.needs_gradient, strict=False):
@@ -184,6 +184,8 @@ class Program:
                     .clone(memory_format=torch.contiguous_format)
                 )
                 x = x.permute([order.index(dim) for dim in range(4)])
+            if needs_gradient and leaves is not None:
+                leaves.append(x)
             made.append(x.requires_grad_().clone() if needs_gradient else x)
         return made
 

@@ -122,6 +122,10 @@ def masks_a_transposed_norm(m, x, r):
     return F.dropout(F.silu(y), 0.5), y
 
 
+def normalises_an_expanded_input(m, x, r):
+    return F.gelu(batch_norm(m, x.contiguous(memory_format=torch.channels_last)[:1].expand_as(x)))
+
+
 def writes_through_a_view_of_the_result(m, x, r):
     y = rms(x.transpose(1, 2)) * m.weight
     return y, y[:].mul_(2)
@@ -170,6 +174,7 @@ def broadcasts_its_halves(m, x, r):
         returns_the_offset_weight,
         squeezes_later,
         masks_a_transposed_norm,
+        normalises_an_expanded_input,
         writes_through_a_view_of_the_result,
         writes_to_a_result_made_without_gradients,
         has_one_sample_with_channels_last,

@@ -35,7 +35,8 @@ class Observed:
 
 
 def observe(program, prepare=lambda module: module, within=nullcontext, dtype=None):
-    module, inputs, seen = program.module(dtype), program.inputs(dtype), Observed()
+    module, leaves, seen = program.module(dtype), [], Observed()
+    inputs = program.inputs(dtype, leaves)
     run = prepare(module)
     torch.manual_seed(0)
     try:
@@ -44,7 +45,7 @@ def observe(program, prepare=lambda module: module, within=nullcontext, dtype=No
     except Exception as error:
         return Observed(error=error)
 
-    groups = {"result": returned, "input": inputs, "seen by a hook": module.seen}
+    groups = {"result": returned, "input": inputs, "leaf": leaves, "seen by a hook": module.seen}
     tensors = {
         f"{group} {index}": x
         for group, members in groups.items()

@@ -2,7 +2,8 @@
 
 A graph goes through these in order:
 
-spellings, values, preparing   what a node is, and what it holds
+spellings, values, notes       what a node is, what it holds, and what else is known of it
+preparing                      finds out where a fake cannot be believed
 effects, dataflow              what it reads and writes
 algebra, formulas, sites       one form for all the ways of writing a formula
 patterns, fusion, operands     the table, what an entry proposes, and helpers for entries
@@ -25,6 +26,7 @@ from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import unfused_ops
 from warpnorm._fusing.layouts import hide_view, restore_layout
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.patterns.gates import kind_of
 from warpnorm._fusing.preparing import prepare
 from warpnorm._fusing.rewrite import Rewrite, check_rounding
@@ -32,7 +34,7 @@ from warpnorm._fusing.saving import plan_copies
 from warpnorm._fusing.saving import runnable as runnable
 from warpnorm._fusing.sites import sites
 from warpnorm._fusing.spellings import is_fused, works_in_place
-from warpnorm._fusing.values import example, is_float_tensor, notes
+from warpnorm._fusing.values import example, is_float_tensor
 
 Pattern = Callable[[Any], Fusion | None]
 
@@ -91,7 +93,7 @@ def fuse(
 
     for node in filter(is_fused, graph.nodes):
         plan_copies(node, flow)
-    fused = [node for node in graph.nodes if node.meta.get("fused")]
+    fused = [node for node in graph.nodes if notes(node).is_from_pattern]
     for node in fused:
         if not any_layout(node):
             restore_layout(node)

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="warpnorm")`, which torch finds through an entry point."""
+"""`model.compile(backend="warpnorm")`, which torch finds through an entry point."""
 
 import logging
 from collections import Counter

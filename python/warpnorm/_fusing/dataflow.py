@@ -15,8 +15,9 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from warpnorm._fusing.effects import effects_of
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.spellings import is_fused, op_of
-from warpnorm._fusing.values import is_guess, notes, storages_of, tensors_of
+from warpnorm._fusing.values import is_guess, storages_of, tensors_of
 
 # Besides the storage of each tensor, two things can be read and written.
 _OUTSIDE = "all that code outside the graph can reach, any two parts of which may overlap"

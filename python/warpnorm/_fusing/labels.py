@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.patterns.channels import scale_and_shift
 from warpnorm._fusing.patterns.quantized import quantized_above_floor
 from warpnorm._fusing.spellings import is_fused, op_of
@@ -33,7 +34,7 @@ def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]
     for node in graph.nodes:
         if (op := op_of(node)) is None or is_fused(node):
             continue
-        if op.name in WHY_UNFUSED and "reads_as" not in node.meta:
+        if op.name in WHY_UNFUSED and not notes(node).reads_as:
             found.append((op.name, reasons.get(node, WHY_UNFUSED[op.name])))
         elif op.name in _REPORTED_IF_DECLINED and node in reasons:
             found.append((_REPORTED_IF_DECLINED[op.name], reasons[node]))

@@ -10,13 +10,15 @@ from torch.fx import Graph, Node
 from warpnorm import functional
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.formulas import ELEMENTWISE
+from warpnorm._fusing.notes import notes
+from warpnorm._fusing.operands import only_reader
 from warpnorm._fusing.spellings import RESHAPES, bind, is_fused, op_of, schemas_of, spelling
 from warpnorm._fusing.values import (
     example,
+    hint,
     inverse,
     lies_in_order,
     memory_order,
-    notes,
     same_sizes,
     storages_of,
     tensors_of,
@@ -38,7 +40,7 @@ def doubt_strides(graph: Graph) -> None:
 
     Views and pointwise ops lay out fakes and real tensors by one rule. Other kernels have rules of
     their own, and their fakes are believed only if contiguous or channels-last: BatchNorm's kernel
-    makes a transposed input contiguous, and its fake does not.
+    makes a transposed or expanded input contiguous, and its fake does not.
     """
     for node in graph.nodes:
         op, results = op_of(node), tensors_of(node)
@@ -51,13 +53,19 @@ def doubt_strides(graph: Graph) -> None:
             deciding = [*whole][:1] or sources
             notes(node).has_doubtful_strides = any(notes(x).has_doubtful_strides for x in deciding)
         else:
-            notes(node).has_doubtful_strides = not all(
-                lies_in_order(x, or_channels_last=True) for x in results
-            )
+            is_expanded = any(map(_is_expanded, tensors_of(op and op.input)))
+            usual = (lies_in_order(x, or_channels_last=not is_expanded) for x in results)
+            notes(node).has_doubtful_strides = not all(usual)
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided and not tensor.is_nested and 0 in map(hint, tensor.stride())
+    )
 
 
 def _follows_its_operand(node: Node) -> bool:
-    if is_fused(node) or "reads_as" in node.meta:
+    if is_fused(node) or notes(node).reads_as:
         return True
     if (op := op_of(node)) is None:
         return False
@@ -84,17 +92,26 @@ def restore_layout(fused: Node) -> None:
 
 def hide_view(node: Node, flow: Dataflow) -> None:
     """Autograd treats a write to a view differently, so a result that may meet one is none."""
-    is_view = notes(node).is_turned_back or (
-        node.meta.get("fused") and node.target in _MAY_RETURN_VIEWS
-    )
-    if is_view and (flow.is_exposed(node) or flow.is_written_after(node, node)):
+    if _is_private_view(node) and (flow.is_exposed(node) or flow.is_written_after(node, node)):
         _pass_through(node, as_no_view)
 
 
+def _is_private_view(node: Any) -> bool:
+    """Whether it may be a view of a fused op's first result, which nothing else reads."""
+    if is_fused(node):
+        return node.target in _MAY_RETURN_VIEWS
+    if not (op := op_of(node)) or op.name != "permute":
+        return False
+    while op and op.name in ("permute", "contiguous") and only_reader(op.input):
+        op = op_of(node := op.input)
+    is_first = op and op.name == "getitem" and op.args[1] == 0
+    return is_fused(op.input if op and is_first else node)
+
+
 def _pass_through(node: Node, function: Callable[..., Tensor], *args: Any) -> None:
-    with node.graph.inserting_after(node):
+    with node.graph.inserting_before(min(node.users, default=node.next)):
         result = node.graph.call_function(function, (node, *args))
-    result.meta.update(example_value=example(node), original=node.meta.get("original"))
+    result.meta["example_value"], notes(result).original = example(node), notes(node).original
     node.replace_all_uses_with(result, lambda user: user is not result)
 
 

@@ -9,6 +9,7 @@ from warpnorm import functional
 from warpnorm._fusing.effects import reshaped_by
 from warpnorm._fusing.formulas import ELEMENTWISE
 from warpnorm._fusing.layouts import doubt_strides
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.spellings import RESHAPES, op_of
 from warpnorm._fusing.values import (
     example,
@@ -16,7 +17,6 @@ from warpnorm._fusing.values import (
     is_float_tensor,
     is_guess,
     may_share,
-    notes,
     same_shape,
 )
 from warpnorm._ops.kinds import GELU_KINDS, KINDS
@@ -50,7 +50,7 @@ def _respell_own_op(node: Node) -> None:
         kind = GELU_KINDS[str(arguments.pop("approximate", "none"))] if name == "gelu" else name
         name, arguments["kind"] = "activation", kind
     node.target, node.args, node.kwargs = getattr(functional, name), (), arguments
-    node.meta["fused"] = False  # Not by a pattern.
+    notes(node).is_fused = True
 
 
 def _note_reshaped(graph: Graph) -> None:

@@ -8,6 +8,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from torch.fx.node import map_aggregate
 
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.fusion import Declined, Derived, Fusion, nodes_in
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.saving import saved_by
 from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import (
-    Notes,
     can_mix,
     example,
     hint,
@@ -29,7 +30,6 @@ from warpnorm._fusing.values import (
     is_float_tensor,
     is_guess,
     memory_order,
-    notes,
     widens,
 )
 
@@ -177,18 +177,18 @@ class Rewrite:
             arguments: Any = dict(map_aggregate(self.arguments, build))
             fused = self.graph.call_function(fusion.function, (), arguments)
             value = tuple(self.fakes) if len(self.fakes) > 1 else self.fakes[0]
-            fused.meta = first.meta | {"fused": True, "example_value": value}
-            fused.meta["warpnorm"] = Notes(saved=saved_by(self.merged), own_orders=self.own_orders)
+            own = replace(notes(first), is_fused=True, is_from_pattern=True, copies={})
+            own.saved, own.own_orders = saved_by(self.merged), self.own_orders
+            fused.meta = first.meta | {"example_value": value, "warpnorm": own}
             self.flow.add(fused)
             results = [fused]
             if fusion.order:
                 results = [self._call(example(first), Tensor.permute, fused, inverse(fusion.order))]
-                notes(results[0]).is_turned_back = True
             elif len(fusion.results) > 1:
                 results = [self._call(x, operator.getitem, fused, i) for i, x in enumerate(value)]
 
         for old, new in zip(fusion.results, results, strict=True):
-            new.meta["original"] = old.meta.get("original")
+            notes(new).original = notes(old).original
             old.replace_all_uses_with(new, lambda user: user not in self.merged)
         unused = [source for node in self.merged for source in node.all_input_nodes]
         for node in sorted(self.merged, reverse=True):
@@ -204,7 +204,8 @@ class Rewrite:
             node = self.graph.call_method(function.__name__, args)
         else:
             node = self.graph.call_function(function, args)
-        node.meta.update(example_value=value, guessed=any(map(is_guess, node.all_input_nodes)))
+        node.meta["example_value"] = value
+        notes(node).is_guess = any(map(is_guess, node.all_input_nodes))
         self.flow.add(node)
         return node
 

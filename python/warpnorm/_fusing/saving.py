@@ -19,16 +19,9 @@ from torch.fx import Node
 from warpnorm import functional
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.effects import STATISTICS
+from warpnorm._fusing.notes import Saved, notes
 from warpnorm._fusing.spellings import is_fused, op_of
-from warpnorm._fusing.values import (
-    HALVES,
-    Saved,
-    example,
-    lies_in_order,
-    notes,
-    storages_of,
-    tensors_of,
-)
+from warpnorm._fusing.values import HALVES, example, lies_in_order, storages_of, tensors_of
 from warpnorm._ops.kinds import KINDS, TORCH_KINDS
 from warpnorm._torch_internals import compiling_here
 
@@ -55,7 +48,7 @@ def _when(node: Node, operand: Node, merged: set[Node]) -> Saved:
     if is_fused(node):  # The user's own call, or that of a patched module.
         return Saved.WITH_GRADIENTS
     op = op_of(node)
-    if op is None or op.in_place or "reads_as" in node.meta:
+    if op is None or op.in_place or notes(node).reads_as:
         return Saved.NEVER
     if op.name in ("layer_norm", "batch_norm"):
         return Saved.ALWAYS
@@ -87,10 +80,22 @@ def plan_copies(node: Node, flow: Dataflow) -> None:
             continue
         if flow.is_written_after(operand, node):
             notes(node).copies[key] = Saved.NEVER
-        elif key in _ACTIVATIONS and flow.is_exposed(operand):
+        elif key in _ACTIVATIONS and flow.is_exposed(operand) and not _a_layer_saves(operand):
             when = min(saved.get(storage, Saved.NEVER) for storage in storages_of(operand))
             if when < enough:
                 notes(node).copies[key] = when
+
+
+def _a_layer_saves(value: Node) -> bool:
+    """A convolution saves its input whatever needs a gradient, unless autocast made a copy."""
+    return any(
+        (op := op_of(user))
+        and op.name in ("conv1d", "conv2d", "conv3d")
+        and op.input is value
+        and example(user).requires_grad
+        and example(user).dtype == example(value).dtype
+        for user in value.users
+    )
 
 
 def runnable(node: Node) -> Callable[..., Any]:

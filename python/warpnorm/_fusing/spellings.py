@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from warpnorm import functional
+from warpnorm._fusing.notes import notes
 from warpnorm._torch_internals import parameters_of
 
 # A function counts only if it is the very one that such a namespace holds.
@@ -49,15 +50,15 @@ class Op(NamedTuple):
 
 def is_fused(node: object) -> bool:
     """Whether the node calls one of warpnorm's functions. It then has only keyword arguments."""
-    return isinstance(node, Node) and "fused" in node.meta
+    return isinstance(node, Node) and notes(node).is_fused
 
 
 def op_of(node: object) -> Op | None:
     """The op that the node runs, if it is torch's, or an activation that a gate can take in."""
     if not isinstance(node, Node):
         return None
-    if "reads_as" in node.meta:  # Whoever made the graph knows what this call does.
-        return node.meta["reads_as"](node)
+    if reads_as := notes(node).reads_as:  # Whoever made the graph knows what this call does.
+        return reads_as(node)
     if node.target is functional.activation and node.kwargs.get("bias") is None:
         return Op("activation", (node.kwargs["input"], node.kwargs["kind"]), {}, False)
     if (name := spelling(node)) is None:
@@ -98,7 +99,7 @@ def channel_norm_arguments(node: Node) -> dict[str, Any] | None:
     if op is None or op.name not in ("group_norm", "batch_norm", "instance_norm", "weight_norm"):
         return None
     if node.target is getattr(torch.nn.functional, op.name, None):
-        names = list(inspect.signature(node.target).parameters)  # type: ignore[arg-type]
+        names = list(inspect.signature(node.target).parameters)
     else:  # torch's own has them in another order.
         names = [argument.name for argument in schemas_of(spelling(node))[0].arguments]
     arguments = dict(zip(names, op.args, strict=False)) | op.kwargs
@@ -114,7 +115,7 @@ class Schema(NamedTuple):
 def schemas_of(name: str | None) -> list[Schema]:
     """Those of the ATen ops of that name."""
     packet = getattr(torch.ops.aten, name or "", None)
-    if not hasattr(packet, "overloads"):
+    if packet is None or not hasattr(packet, "overloads"):
         return []
     overloads = (getattr(packet, each) for each in packet.overloads())
     return [Schema(parameters_of(op), op.tags) for op in overloads]

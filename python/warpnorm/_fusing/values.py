@@ -1,8 +1,6 @@
 """What is known of a node's value, from the fake tensor that its tracer left on it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,38 +8,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from warpnorm._fusing.notes import notes
 from warpnorm._tensors import is_ordinary, tensors_in
 from warpnorm._torch_internals import FakeTensor
 
 HALVES = (torch.bfloat16, torch.float16)
 _FAMILIES = (*({torch.float32, half} for half in HALVES), {torch.float64})
-
-
-class Saved(IntEnum):
-    """When code saves a tensor for backward."""
-
-    NEVER = 0
-    WITH_GRADIENTS = 1  # If all its full-size operands need one.
-    ALWAYS = 2
-
-
-@dataclass
-class Notes:
-    """What the rewriter has learnt of a node."""
-
-    is_reshaped: bool = False  # A later op changed its fake in place.
-    has_doubtful_strides: bool = False
-    is_turned_back: bool = False  # It permutes a fused result back, as `Fusion.order` asks.
-    # Of a fused node:
-    own_orders: list[list[int]] = field(default_factory=list)  # Of each result, in memory.
-    saved: dict[int | None, Saved] = field(default_factory=dict)  # By the code that it replaced.
-    copies: dict[str, Saved] = field(default_factory=dict)  # The arguments that it must not save.
-
-
-def notes(node: Node) -> Notes:
-    if "warpnorm" not in node.meta:
-        node.meta["warpnorm"] = Notes()
-    return node.meta["warpnorm"]
 
 
 def example(node: object) -> Any:
@@ -85,7 +57,7 @@ def is_float_tensor(node: object) -> bool:
 
 def is_guess(node: Node) -> bool:
     """Whether its tracer could not know the value's sizes, and will check them in each call."""
-    return bool(node.meta.get("guessed"))
+    return notes(node).is_guess
 
 
 def can_mix(dtypes: Iterable[torch.dtype]) -> bool:

@@ -23,6 +23,7 @@ from warpnorm import _recomputing, functional
 from warpnorm._fusing import runnable
 from warpnorm._fusing.effects import effects_of
 from warpnorm._fusing.fusion import Declined, Fusion, nodes_in
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import example, is_float_tensor, is_guess, same_shape
 from warpnorm._patching.bytecode import Refusal
@@ -30,7 +31,7 @@ from warpnorm._patching.source import function_of, invoke
 from warpnorm._tensors import is_ordinary
 from warpnorm._torch_internals import compiling_here, has_hooks, innermost_saved_tensors_hooks
 
-_ACROSS = 'spans several modules, which torch.compile(model, backend="warpnorm") can fuse'
+_ACROSS = 'spans several modules, which model.compile(backend="warpnorm") can fuse'
 
 # The operands that may be guessed. `_as_guessed` checks all that the op needs of them.
 _CHECKED: dict[Any, set[str]] = {
@@ -74,7 +75,7 @@ def veto(fusion: Fusion) -> None:
     guessed = _guessed_operands(fusion.arguments)
     if any(op.in_place for op in ops):
         raise Declined("works in place on what a child returns")
-    if any("sets_autocast" in node.meta for node in steps):
+    if any(notes(node).sets_autocast for node in steps):
         raise Declined("sets autocast around what a child returns")
     if {op.name for op in ops} - {"cast"} in ({"layer_norm"}, {"rms_norm"}):
         raise Declined("is a child's own")
@@ -125,7 +126,7 @@ def keep_originals(graph: Graph) -> Graph:
     twins: dict[Node, Node] = {}
     (copy := Graph()).output(copy.graph_copy(graph, twins))
     for node, twin in twins.items():
-        node.meta["original"] = twin
+        notes(node).original = twin
     return copy
 
 
@@ -135,8 +136,8 @@ def make_runnable(fused: Node) -> list[Node]:
     # A pattern puts its op as early as it can. A child with hooks must run where it stood.
     while is_guess(fused) and fused.next not in fused.users and _stood_before(fused.next, fused):
         fused.next.append(fused)
-    alive = {node.meta.get("original"): node for node in graph.nodes if node < fused}
-    replaced, inputs = _computing(fused.meta["original"], alive)
+    alive = {notes(node).original: node for node in graph.nodes if node < fused}
+    replaced, inputs = _computing(notes(fused).original, alive)
     # The ops refuse halves that merely broadcast, and a group of one value. torch's do not.
     is_cut = any(node.target is operator.getitem for node in (*replaced, *inputs))
     is_stricter = op is functional.gated_activation and is_cut
@@ -153,14 +154,14 @@ def make_runnable(fused: Node) -> list[Node]:
     fused.target = _checking(function, function_of(replaced, inputs), guesses)
     fused.args, fused.kwargs = (given, [alive[node] for node in inputs]), {}
     for call in graph.find_nodes(op="call_function", target=invoke):
-        if call < fused and replaced[0] < call.meta["original"]:
+        if call < fused and replaced[0] < notes(call).original:
             _hold_across(call, fused, replaced)
     fused.args = (*fused.args, [_at_its_place(call, fused, alive) for call in calls])
     return calls
 
 
 def _stood_before(node: Node, other: Node) -> bool:
-    return bool(node.meta.get("original")) and node.meta["original"] < other.meta["original"]
+    return bool(notes(node).original) and notes(node).original < notes(other).original
 
 
 def _computing(root: Node, alive: dict[Any, Node]) -> tuple[list[Node], list[Node]]:
@@ -178,11 +179,11 @@ def _hold_across(call: Node, fused: Node, replaced: list[Node]) -> None:
     readers = [fused]
     for node in readers:  # With the small steps that the pattern added for its operands.
         readers += (
-            each for each in node.all_input_nodes if call < each and not each.meta.get("original")
+            each for each in node.all_input_nodes if call < each and not notes(each).original
         )
     for value in sorted({each for node in readers for each in node.all_input_nodes if each < call}):
-        twin = value.meta.get("original")
-        sides = {node < call.meta["original"] for node in replaced if twin in node.all_input_nodes}
+        twin = notes(value).original
+        sides = {node < notes(call).original for node in replaced if twin in node.all_input_nodes}
         if len(sides) > 1:
             raise Refusal("calls a child in the middle of a formula")
         if is_float_tensor(value) and sides != {False}:
@@ -198,7 +199,7 @@ def _at_its_place(call: Node, fused: Node, alive: dict[Any, Node]) -> Node:
     later = (node for twin, node in alive.items() if twin is not None and call < twin)
     with fused.graph.inserting_before(min(later, default=fused)):
         holds = fused.graph.placeholder("holds")
-        holds.meta["source"] = call.meta["holds"]
+        notes(holds).source = notes(call).holds
         operands: Any = (function_of(steps, inputs), [alive[node] for node in inputs])
         return fused.graph.create_node(
             "call_function", _run_if_observed, (alive[call.args[0]], holds, *operands)

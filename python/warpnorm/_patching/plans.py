@@ -26,6 +26,7 @@ from warpnorm import functional
 from warpnorm._fusing import activation_kind, fuse
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import describe
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.operands import normalized_dims
 from warpnorm._fusing.patterns.rows import dropout_add_then_norm
 from warpnorm._fusing.spellings import is_fused, op_of
@@ -170,7 +171,7 @@ def _record(recorder: Recorder, module: nn.Module, call: CallKind, fixed: dict[i
     for key, layout in call.layouts.items():
         value = calls.made_up_tensor(layout, call.device, fixed if layout.like_first else {})
         arguments[key] = recorder.read(calls.source_of(key), needing_grad(value))
-        arguments[key].meta["guessed"] = not layout.like_first
+        notes(arguments[key]).is_guess = not layout.like_first
     args = [value for key, value in arguments.items() if isinstance(key, int)]
     kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
     with recorder.blocks:
@@ -201,10 +202,10 @@ def _fused(recorder: Recorder, call: CallKind, fixed: dict[int, int]) -> Plan:
     )
     for node in graph.nodes:
         has_own_type = "out_dtype" in node.kwargs or ((op := op_of(node)) and op.name == "cast")
-        if "sets_autocast" in node.meta and not has_own_type:
+        if notes(node).sets_autocast and not has_own_type:
             raise Refusal("sets autocast for more than a norm")
     formulas, norm = list(map(describe, outcome.fused)), _row_norm(recorder, input, fixed)
-    taken = {each.meta["child"] for node in outcome.fused for each in children.make_runnable(node)}
+    taken = {notes(each).child for node in outcome.fused for each in children.make_runnable(node)}
     is_readable = not any(node.users or recorder.held[node] for node in recorder.unreadable)
     parts = {}
     if formulas and is_readable:

@@ -18,6 +18,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.nn import functional as F
 
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.spellings import Op, op_of
 from warpnorm._fusing.values import example, is_float_tensor, is_guess
 from warpnorm._patching.bytecode import Refusal
@@ -92,7 +93,7 @@ class Recorder:
     def read(self, source: str, value: Any = None) -> Node:
         if source not in self._read:
             self._read[source] = node = self.graph.placeholder("read")
-            node.meta.update(source=source, example_value=value)
+            node.meta["example_value"], notes(node).source = value, source
         return self._read[source]
 
     def held_tensor(self, tensor: Tensor, source: str, label: str) -> Node:
@@ -118,7 +119,7 @@ class Recorder:
     # ---- What the code may know of a node ----
 
     def known_tensor(self, node: Node, asked: str | None = None) -> Tensor:
-        if node.meta.get("type_is_guessed"):
+        if notes(node).type_is_guess:
             raise Refusal("inspects what a child returns")
         if not isinstance(example(node), Tensor):
             raise Refusal("branches on types")
@@ -177,8 +178,8 @@ class Recorder:
             raise Refusal(f"makes a tensor with {name}")
         op = op_of(node)
         fakes = self._guess_again(sources) if op and op.name in _BROADCASTING else {}
-        for doubt in ("guessed", "type_is_guessed"):
-            node.meta[doubt] = bool(fakes) or any(source.meta.get(doubt) for source in sources)
+        notes(node).is_guess = bool(fakes) or any(map(is_guess, sources))
+        notes(node).type_is_guess = bool(fakes) or any(notes(x).type_is_guess for x in sources)
         values: Any
         values, options = map_arg((node.args, node.kwargs), lambda x: fakes.get(x, example(x)))
         tensors = [each for each in map(example, sources) if torch.is_tensor(each)]
@@ -209,7 +210,7 @@ class Recorder:
             fakes[node] = needing_grad(example(alike[0]).to(example(node).dtype))
             name = op.name if (op := op_of(node)) else None
             if name in _MODULATING:
-                node.meta.update(example_value=fakes[node], type_is_guessed=True)
+                node.meta["example_value"], notes(node).type_is_guess = fakes[node], True
             if name in ("add", "cast"):
                 waiting += filter(is_float_tensor, node.all_input_nodes)
         return fakes
@@ -219,7 +220,7 @@ class Recorder:
         kwargs = {key: as_argument(value, leaves) for key, value in kwargs.items()}
         node = self.graph.create_node(kind, target, as_argument(tuple(args), leaves), kwargs)
         if self._open:  # The graph has no such block, so the plan must do without this node.
-            node.meta["sets_autocast"] = True
+            notes(node).sets_autocast = True
         return node
 
     def block(self, manager: Any, *leaving: None) -> Any:
@@ -249,9 +250,10 @@ class Recorder:
             dtype = autocast_dtype(self._like.device)
             name, guess = "call", self._like.new_empty(self._like.shape, dtype=dtype)
         node = self._add(invoke, (self.read(source), *args), kwargs, leaves=True)
-        node.meta.update(guessed=True, type_is_guessed=True, example_value=needing_grad(guess))
-        node.meta.update(child=label.removeprefix("self."), holds=fits)
-        node.meta["reads_as"] = lambda node: Op(name, (*node.args[1:], *rest), {}, name == "call")
+        node.meta["example_value"], own = needing_grad(guess), notes(node)
+        own.is_guess = own.type_is_guess = True
+        own.child, own.holds = label.removeprefix("self."), fits
+        own.reads_as = lambda node: Op(name, (*node.args[1:], *rest), {}, name == "call")
         is_torchs = type(child).__module__.startswith("torch.nn.") and not [*child.children()]
         self._read, self._called[source] = {}, is_torchs or bool(plan and not plan.refusal)
         return node

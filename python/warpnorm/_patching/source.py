@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from warpnorm._fusing.notes import notes
+
 
 class Names(dict[str, Any]):
     """The globals of generated code. Called with an object, it gives the name for that."""
@@ -47,7 +49,7 @@ def statements(nodes: Iterable[Node], name: Names) -> str:
             method = "" if node.target is invoke else f".{node.target}"
             value = f"{args[0]}{method}({', '.join(args[1:])})"
         else:
-            value = node.meta["source"] if node.op == "placeholder" else args[0]
+            value = notes(node).source if node.op == "placeholder" else args[0]
         dead = [each for each in (node, *node.all_input_nodes) if last_user[each] is node]
         lines += [f"{spell(node)} = {value}", *(f"del {spell(each)}" for each in dead)]
     return "; ".join([*lines[: -len(dead) - 1], f"return {value}"])

@@ -21,14 +21,7 @@ from warpnorm._fusing.operands import (
 )
 from warpnorm._fusing.patterns.gates import is_bare_gate
 from warpnorm._fusing.spellings import RESHAPES, bind, op_of
-from warpnorm._fusing.values import (
-    HALVES,
-    example,
-    hint,
-    is_float_tensor,
-    same_shape,
-    same_sizes,
-)
+from warpnorm._fusing.values import HALVES, example, hint, is_float_tensor, same_shape, same_sizes
 
 
 def gated_norm(norm: Node) -> Fusion | None:

@@ -11,6 +11,7 @@ from torch.fx import Node
 from warpnorm import functional
 from warpnorm._fusing import formulas
 from warpnorm._fusing.fusion import Derived, Fusion
+from warpnorm._fusing.notes import notes
 from warpnorm._fusing.operands import uncast, unclamp, without_offset
 from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import bind, is_fused, op_of
@@ -31,7 +32,7 @@ def kind_of(site: Site, up: Node | None = None) -> str | None:
 def activation(site: Site) -> Fusion | None:
     """`kind(x)`"""
     kind = kind_of(site)
-    is_one_call = any(is_fused(step) or "reads_as" in step.meta for step in site.steps)
+    is_one_call = any(is_fused(step) or notes(step).reads_as for step in site.steps)
     if kind is None or not KINDS[kind].gains_alone or is_one_call:
         return None
     input: Any = site.input
