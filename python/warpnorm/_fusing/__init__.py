@@ -97,7 +97,7 @@ def fuse(
     for node in fused:
         if not any_layout(node):
             restore_layout(node)
-    for node in list(graph.nodes):
+    for node in reversed([*graph.nodes]):  # The last of a chain of views comes first.
         hide_view(node, flow)
     return Outcome(fused, unfused_ops(graph, reasons))
 
