@@ -93,12 +93,12 @@ def fuse(
 
     for node in filter(is_fused, graph.nodes):
         plan_copies(node, flow)
+    for node in reversed([*graph.nodes]):  # The last of a chain of views comes first.
+        hide_view(node, flow)
     fused = [node for node in graph.nodes if notes(node).is_from_pattern]
     for node in fused:
         if not any_layout(node):
             restore_layout(node)
-    for node in reversed([*graph.nodes]):  # The last of a chain of views comes first.
-        hide_view(node, flow)
     return Outcome(fused, unfused_ops(graph, reasons))
 
 
