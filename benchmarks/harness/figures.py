@@ -4,6 +4,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
+from typing import Any
 
 from . import report
 from .model_results import ModelResult, ModelRun
@@ -64,9 +65,12 @@ def commands(published: Published) -> str:
 
 
 def machine(published: Published) -> str:
-    facts = published.kernels().environment
+    return _measured_on("The figures", published.kernels().environment)
+
+
+def _measured_on(subject: str, facts: dict[str, Any]) -> str:
     return _paragraph(
-        f"The figures are from {facts['threads']} threads on {facts['hardware']} with "
+        f"{subject} are from {facts['threads']} threads on {facts['hardware']} with "
         f"{_name(facts['instruction_set'])}, under torch {facts['versions']['torch']}."
     )
 
@@ -272,7 +276,9 @@ def first_call(published: Published) -> str:
 
 def one_token(published: Published) -> str:
     shapes: dict[str, dict[str, str]] = defaultdict(dict)
-    for result in published.models("one-token").results:
+    run = published.models("one-token")
+    for result in run.results:
         shapes[result.phase.replace("x", _X)][f"`{result.model}`"] = _times(result.speedup)
     rows = [[shape, *cells.values()] for shape, cells in shapes.items()]
-    return _table(["Input", *next(iter(shapes.values()))], rows)
+    table = _table(["Input", *next(iter(shapes.values()))], rows)
+    return f"{table}\n\n{_measured_on('These', run.environment)}"
