@@ -171,6 +171,8 @@ class Readers(TorchDispatchMode):
         return norm is not None
 
     def _is_product(self, op: Any, args: Any) -> bool:
+        rows: Any
+        matrix: Any
         bias: Any
         if op is aten.linear.default:
             rows, matrix, bias = (*args, None)[:3]

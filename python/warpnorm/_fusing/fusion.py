@@ -26,6 +26,7 @@ class Derived:
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
+    options: dict[str, Any] = field(default_factory=dict)  # Keywords, which hold no nodes.
 
 
 class Declined(Exception):

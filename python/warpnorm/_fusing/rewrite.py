@@ -158,7 +158,7 @@ class Rewrite:
             return example(argument) if isinstance(argument, Node) else argument
         if id(argument) not in self._values:
             values = map_aggregate(argument.args, self._value)
-            self._values[id(argument)] = argument.function(*values)
+            self._values[id(argument)] = argument.function(*values, **argument.options)
         return self._values[id(argument)]
 
     # ---- The change ----
@@ -170,7 +170,9 @@ class Rewrite:
         def build(argument: Any) -> Any:
             if isinstance(argument, Derived) and id(argument) not in built:
                 args = map_aggregate(argument.args, build)
-                built[id(argument)] = self._call(self._value(argument), argument.function, *args)
+                built[id(argument)] = self._call(
+                    self._value(argument), argument.function, *args, **argument.options
+                )
             return built.get(id(argument), argument)
 
         with self.graph.inserting_before(self.place):
@@ -199,11 +201,11 @@ class Rewrite:
                 unused += node.all_input_nodes
                 self._erase(node)
 
-    def _call(self, value: Any, function: Callable[..., Any], *args: Any) -> Node:
+    def _call(self, value: Any, function: Callable[..., Any], *args: Any, **options: Any) -> Node:
         if getattr(Tensor, function.__name__, None) is function:
-            node = self.graph.call_method(function.__name__, args)
+            node = self.graph.call_method(function.__name__, args, options)
         else:
-            node = self.graph.call_function(function, args)
+            node = self.graph.call_function(function, args, options)
         node.meta["example_value"] = value
         notes(node).is_guess = any(map(is_guess, node.all_input_nodes))
         self.flow.add(node)

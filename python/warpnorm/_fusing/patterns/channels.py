@@ -122,7 +122,7 @@ def permuted_row_norm(norm: Node) -> Fusion | None:
 
     input = moved.args[0]
     if not example(input).is_contiguous(memory_format=format):
-        input = Derived(_in_format, (input, format))  # The op keeps its input's.
+        input = Derived(Tensor.contiguous, (input,), {"memory_format": format})  # The op keeps it.
     arguments = {"input": input, "weight": whole_weight(norm)}
     arguments |= {key: norm.kwargs[key] for key in ("bias", "eps") if key in norm.kwargs}
     centered = norm.target is functional.layer_norm
@@ -130,10 +130,6 @@ def permuted_row_norm(norm: Node) -> Fusion | None:
         functional.channels_first_layer_norm if centered else functional.channels_first_rms_norm
     )
     return Fusion(function, arguments, [result], steps, bypassed=[moved])  # type: ignore[list-item]
-
-
-def _in_format(input: Tensor, format: torch.memory_format) -> Tensor:
-    return input.contiguous(memory_format=format)
 
 
 def _permutation(node: Node | None) -> list[int] | None:
