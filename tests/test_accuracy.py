@@ -106,6 +106,30 @@ def test_extreme_magnitudes(backend, op, arrange, magnitude, dtype):
     parity.check(call, grads, floor=0)
 
 
+@pytest.mark.parametrize(("magnitude", "incoming"), [(1e-18, 1e10), (1e15, 1e-15)])
+@in_both_formats([*ACTIVATING, *family("weight")])
+def test_a_gradient_keeps_its_digits_where_rstd_squared_would_not(
+    backend, op, arrange, magnitude, incoming
+):
+    call = at_magnitude(make(op, arrange, backend), magnitude)
+    parity.check(call, [grad * incoming for grad in parity.random_grads(call)], floor=0)
+
+
+def test_hard_inputs_in_a_batch_of_small_maps(backend):
+    """CUDA flattens these. Packs then hold two channels, and neither may affect the other."""
+    call = OP["batch_norm"].call((16, 8, 7, 7), device=backend.device)
+    call.input[:, 0] += 1e6
+    call.input[0, 2, 0, 0] = call.input[-1, 3, -1, -1] = 1e9
+    call.input[:, 5] = -1234.567
+    call.input[:, 6] += torch.arange(7, device=backend.device) * 1e3
+    clean = parity.check(call)["output"]
+    assert (clean[:, 5] == call["bias"][5]).all()
+    call.input[3, 1, -1, -1] = torch.nan
+    (output,) = call()
+    assert output[:, 1].isnan().all()
+    assert torch.equal(output[:, ::2], clean[:, ::2])
+
+
 def assert_right_or_not_finite(call, create_graph=False):
     grads = through_the_norm(call)
     want, backward = parity.expect(call)

@@ -3,7 +3,7 @@
 // A formula is generic over a math policy M, which works on M::Value: a scalar or a SIMD vector
 // of M::Scalar. Besides operators, comparisons and ?: on values, a policy provides
 //   splat(scalar), abs(x), fma(a, b, c),
-//   reciprocal(x), which may be an ulp off, even at 1,
+//   reciprocal(x), which may be an ulp off, and for all but Sigmoid even at 1,
 //   at_least(x, bound) and at_most(x, bound), which pass a NaN in x through,
 //   exp2(x), which passes NaN through and saturates to 0 and infinity,
 //   erfc(x), for double only.
@@ -229,8 +229,7 @@ struct Sigmoid {
 
   template <typename M>
   static WARPNORM_INLINE ValueOf<M> forward(ValueOf<M> x) {
-    const auto d = M::exp2(x * M::splat(-kLog2E)) + M::splat(1);
-    return d == M::splat(1) ? d : M::reciprocal(d);
+    return M::reciprocal(M::exp2(x * M::splat(-kLog2E)) + M::splat(1));
   }
   template <typename M>
   static WARPNORM_INLINE ValueOf<M> backward(ValueOf<M> x, ValueOf<M> grad) {

@@ -96,6 +96,17 @@ enum class Reduction : uint8_t {
   Length,  // As Batch, with no mean and rstd = 1 / sqrt(sum(x^2)).
 };
 
+// running = (1 - momentum) * running + momentum * (the statistic, averaged over samples).
+struct RunningUpdate {
+  Types types;
+  int64_t samples = 0;
+  int64_t channels = 0;
+  const void* stats = nullptr;  // GroupStats[samples][channels].
+  Array mean, variance;
+  double momentum = 0;
+  double unbias = 1;  // The factor n / (n - 1) on the variance.
+};
+
 // Element operands are [samples][channels][positions], or [samples][positions][channels] if
 // channels_last. With one position the layout is always called channels_last, and a channels_last
 // reduction over the batch always arrives as a single sample. The stats are GroupStats.
@@ -106,17 +117,7 @@ struct ChannelArguments : Arguments {
   int64_t groups = 0;  // Equal to channels unless the reduction is Group.
   bool channels_last = false;
   Reduction reduction = Reduction::Group;
-};
-
-// running = (1 - momentum) * running + momentum * (the statistic, averaged over samples).
-struct RunningUpdate {
-  Types types;
-  int64_t samples = 0;
-  int64_t channels = 0;
-  const void* stats = nullptr;  // GroupStats[samples][channels].
-  Array mean, variance;
-  double momentum = 0;
-  double unbias = 1;  // The factor n / (n - 1) on the variance.
+  RunningUpdate running;  // If it has a mean, the forward of Reduction::Batch does this too.
 };
 
 // ---- Pointwise: activations, gated or not ----

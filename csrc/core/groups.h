@@ -80,21 +80,33 @@ WARPNORM_INLINE Totals<T> group_means(const ChannelArguments& args, int64_t coun
   return {sums.terms - stats.correction * slope, slope};
 }
 
-// The new running mean and variance of one channel.
+// The running mean and variance of one channel.
 struct Running {
   double mean, variance;
 };
 
 template <typename Acc>
+WARPNORM_INLINE Running running_of(const GroupStats<Acc>& stats) {
+  return {static_cast<double>(stats.pivot) + stats.correction, stats.variance};
+}
+
+// The new values, from the sums of the statistics of some samples.
+WARPNORM_INLINE Running blended(Running old, const RunningUpdate& args, Running sums,
+                                int64_t samples) {
+  const double keep = 1 - args.momentum, take = args.momentum / static_cast<double>(samples);
+  return {keep * old.mean + take * sums.mean,
+          keep * old.variance + take * args.unbias * sums.variance};
+}
+
+template <typename Acc>
 WARPNORM_INLINE Running updated(Running old, const RunningUpdate& args, int64_t channel) {
   const auto* stats = static_cast<const GroupStats<Acc>*>(args.stats) + channel;
-  double mean = 0, variance = 0;
+  Running sums{};
   for (int64_t sample = 0; sample < args.samples; ++sample, stats += args.channels) {
-    mean += static_cast<double>(stats->pivot) + stats->correction;
-    variance += stats->variance;
+    const Running one = running_of(*stats);
+    sums = {sums.mean + one.mean, sums.variance + one.variance};
   }
-  const double keep = 1 - args.momentum, take = args.momentum / static_cast<double>(args.samples);
-  return {keep * old.mean + take * mean, keep * old.variance + take * args.unbias * variance};
+  return blended(old, args, sums, args.samples);
 }
 
 }  // namespace warpnorm

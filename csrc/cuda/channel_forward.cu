@@ -2,6 +2,7 @@
 //
 // Three steps: summarise each slice, merge the summaries of each group, and apply. When one team
 // has a whole contiguous group, one kernel does all three and reads the group again from cache.
+// Given statistics need only the last step.
 #include "cuda/channels_last.cuh"
 #include "cuda/contiguous.cuh"
 #include "cuda/cuda_kernels.h"
@@ -18,39 +19,53 @@ WARPNORM_DEVICE GroupStats<Acc> stats_from(const ChannelArguments& args, const C
                                       Moments<T>{moments.correction, moments.variance});
 }
 
-// map(i) is the ChannelMap of element i of the pack.
-template <typename F, bool InputAlone = false, typename Formula, typename MapOf>
-WARPNORM_DEVICE void write_output(const ChannelArguments& args, Formula formula, int64_t offset,
-                                  const typename F::Raw& raw, MapOf&& map) {
-  const auto x = F::widen(raw, args.reads[kInput].dtype);
-  const auto z = pack_of<F::kSize>(
-      [&](int i) { return map(i).template apply<Math<typename F::Acc>>(x[i] - map(i).pivot); });
-  write_values<F>(args.writes[kOutput], offset,
-                  ChannelNorm::finish(PackAt<F, false, InputAlone>{args, offset}, formula, z));
+// The statistics to apply to a group. Given ones come straight from their operands, and the one
+// caller that `saves` keeps them for backward.
+template <typename Acc>
+WARPNORM_DEVICE GroupStats<Acc> stats_to_apply(const ChannelArguments& args, int64_t group,
+                                               bool saves) {
+  if (args.reduction != Reduction::Given) return load(stats_of<Acc>(args, group));
+  const Array &means = args.reads[GivenMean::slot], &variances = args.reads[GivenVariance::slot];
+  const PendingScalar<Acc> mean(means, group), variance(variances, group);
+  const auto stats =
+      given_stats<ExactAtOne<Acc>>(args, mean.value_or(0, means), variance.value_or(1, variances));
+  if (saves) store(stats_of<Acc>(args, group), stats);
+  return stats;
 }
 
-template <typename F>
-WARPNORM_DEVICE auto input_reader(const ChannelArguments& args) {
-  return [&args](int64_t offset) { return F::read(args.reads[kInput], offset); };
+template <typename F, bool WithResidual = false>
+using ForwardPacks = ChannelPacks<F, /*Backward=*/false, WithResidual>;
+
+// map(i) is the ChannelMap of element i of the pack.
+template <typename F, bool WithResidual, typename Formula, typename MapOf>
+WARPNORM_DEVICE void write_output(const ChannelArguments& args, Formula formula, int64_t offset,
+                                  const ForwardPacks<F, WithResidual>& raw, MapOf&& map) {
+  const auto x = F::widen(raw.input, args.reads[kInput].dtype);
+  const auto z = pack_of<F::kSize>(
+      [&](int i) { return map(i).template apply<Math<typename F::Acc>>(x[i] - map(i).pivot); });
+  const PackAt<F, WithResidual> at{args, offset, raw.residual};
+  write_values<F>(args.writes[kOutput], offset, ChannelNorm::finish(at, formula, z));
 }
 
 // A team to a slice of a group.
-template <typename F, typename Acc = typename F::Acc>
+template <typename F, bool WithResidual, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(kContiguousThreads, kForwardThreads / kContiguousThreads)
     contiguous_forward_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan,
                               Phase phase, MeanVariance<Acc>* summaries) {
-  const int64_t block = first_block + blockIdx.x;
-  const ContiguousSlice slice(plan, phase == Phase::Apply ? reversed(plan, block) : block);
+  const auto find_slice = [&] {
+    const int64_t block = first_block + afresh(blockIdx.x);
+    return ContiguousSlice(plan, phase == Phase::Apply ? reversed(plan, block) : block);
+  };
+  ContiguousSlice slice = find_slice();
   const ContiguousWalk<F::kSize> walk(plan, slice);
-  const auto read = input_reader<F>(args);
 
   MeanVariance<Acc> moments;
   const int count = slice.length * F::kSize;
   if (phase != Phase::Apply) {
     moments = detail::mean_variance<Acc>(Team<Acc>(), 1 / static_cast<Acc>(count), [&](Acc pivot) {
       Sums<Acc> total;
-      Stream(walk, read).for_each([&](const auto&, const auto& raw) {
-        const auto x = F::widen(raw, args.reads[kInput].dtype);
+      ForwardPacks<F>::stream(args, walk).for_each([&](const auto&, const auto& raw) {
+        const auto x = F::widen(raw.input, args.reads[kInput].dtype);
         Sums<Acc> sums;
         unrolled<F::kSize>([&](int i) { sums.add(x[i] - pivot); });
         total.values += sums.values;
@@ -58,6 +73,7 @@ __global__ void __launch_bounds__(kContiguousThreads, kForwardThreads / kContigu
       });
       return total;
     });
+    slice = find_slice();  // Which spares its registers during the reduction.
   }
   if (count == 0) return;
   if (phase == Phase::Reduce) {
@@ -65,21 +81,22 @@ __global__ void __launch_bounds__(kContiguousThreads, kForwardThreads / kContigu
     return;
   }
 
-  Stream stream(walk, read);
-  GroupStats<Acc>* saved = stats_of<Acc>(args, slice.series);
-  const auto stats = phase == Phase::Both ? stats_from<Acc>(args, plan, moments) : load(saved);
-  if (phase == Phase::Both && threadIdx.x == 0) store(saved, stats);
+  auto stream = ForwardPacks<F, WithResidual>::stream(args, walk);
+  const bool saves = slice.begin == 0 && threadIdx.x == 0;
+  const auto stats = phase == Phase::Both ? stats_from<Acc>(args, plan, moments)
+                                          : stats_to_apply<Acc>(args, slice.series, saves);
+  if (phase == Phase::Both && saves) store(stats_of<Acc>(args, slice.series), stats);
 
-  const int64_t first_channel = slice.series * plan.series_channels % args.channels;
-  if (plan.series_channels > 1) {  // Then it is a group, which takes no further operand.
+  const int64_t first_channel = plan.channels.remainder(slice.series * plan.series_channels);
+  if (!WithResidual && plan.series_channels > 1) {  // A group of channels takes no residual.
     return for_each_step(args, stream, [&](auto formula, const auto& at, const auto& raw) {
-      const auto map = map_of(args, stats, first_channel + at.run());
-      write_output<F, true>(args, formula, at.offset(), raw, [&](int) { return map; });
+      const auto map = ChannelParameters<Acc>(args, first_channel + at.run()).map(stats);
+      write_output(args, formula, at.offset(), raw, [&](int) { return map; });
     });
   }
-  const auto map = map_of(args, stats, first_channel);
+  const auto map = ChannelParameters<Acc>(args, first_channel).map(stats);
   for_each_step(args, stream, [&](auto formula, const auto& at, const auto& raw) {
-    write_output<F>(args, formula, at.offset(), raw, [&](int) { return map; });
+    write_output(args, formula, at.offset(), raw, [&](int) { return map; });
   });
 }
 
@@ -98,22 +115,22 @@ __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads
     channels_last_summary_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan,
                                  MeanVariance<Acc>* summaries) {
   const ChannelsLastSlice<F::kSize> slice(args, plan, first_block + blockIdx.x);
-  Stream stream(ChannelsLastWalk(args, plan, slice), input_reader<F>(args));
+  auto stream = ForwardPacks<F>::stream(args, ChannelsLastWalk(args, plan, slice));
 
-  auto pivots = F::widen(stream.first(), args.reads[kInput].dtype);
+  auto pivots = F::widen(stream.first().input, args.reads[kInput].dtype);
   Sums<Acc> sums[F::kSize];
   int seen = 0;
   stream.for_each_in_batches(
       [&](const auto&, const auto& raw) {
-        const auto x = F::widen(raw, args.reads[kInput].dtype);
+        const auto x = F::widen(raw.input, args.reads[kInput].dtype);
         unrolled<F::kSize>([&](int i) { sums[i].add(x[i] - pivots[i]); });
       },
       [&] {
         seen += kTilePacks;
         if (seen & (seen - 1)) return;
-        const Acc count = seen, share = Math<Acc>::reciprocal(count);
+        const Acc count = seen, inverse_count = Math<Acc>::reciprocal(count);
         unrolled<F::kSize>([&](int i) {
-          const Acc mean = fma(sums[i].values, share, pivots[i]);
+          const Acc mean = fma(sums[i].values, inverse_count, pivots[i]);
           sums[i] = shifted(sums[i], count, mean - pivots[i]);
           pivots[i] = mean;
         });
@@ -124,7 +141,7 @@ __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads
     return value == kPivot ? pivots[i] : value == kValues ? sums[i].values : sums[i].squares;
   });
   const int steps = slice.length / plan.lanes, longer = slice.length - steps * plan.lanes;
-  const Acc share = 1 / static_cast<Acc>(slice.length);
+  const Acc inverse_length = 1 / static_cast<Acc>(slice.length);
   LaneMerge<F>::for_each(plan, slice, [&](const LaneMerge<F>& merge) {
     // The smaller of two is no outlier, about which a small mean would lose its digits.
     const Acc first = merge.staged(kPivot, 0), last = merge.staged(kPivot, merge.lanes - 1);
@@ -133,89 +150,118 @@ __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads
       return shifted<Acc>({merge.staged(kValues, lane), merge.staged(kSquares, lane)},
                           steps + (lane < longer), -moments.center(merge.staged(kPivot, lane)));
     };
-    moments.correction = share * merge.sum([&](int lane) { return about_mean(lane).values; });
-    moments.variance = share * merge.sum([&](int lane) { return about_mean(lane).squares; });
+    moments.correction =
+        inverse_length * merge.sum([&](int lane) { return about_mean(lane).values; });
+    moments.variance =
+        inverse_length * merge.sum([&](int lane) { return about_mean(lane).squares; });
     if (merge.writes) store(summaries + slice.partial(plan, merge.channel), moments);
   });
 }
 
-template <typename F>
+template <typename F, bool WithResidual, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(kBlockThreads, kForwardThreads / kBlockThreads)
     channels_last_apply_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan) {
-  using Acc = typename F::Acc;
   const ChannelsLastSlice<F::kSize> slice(args, plan, reversed(plan, first_block + blockIdx.x));
-  Stream stream(ChannelsLastWalk(args, plan, slice), input_reader<F>(args));
+  auto stream = ForwardPacks<F, WithResidual>::stream(args, ChannelsLastWalk(args, plan, slice));
 
-  ChannelMap<Acc> maps[F::kSize];
-  share_by_channel(args, plan, slice, maps, [&](int64_t channel, int64_t group) {
-    return map_of(args, load(stats_of<Acc>(args, group)), channel);
+  const ChannelTable<ChannelMap<Acc>, F::kSize> table(args, plan, slice, [&](ChannelSource from) {
+    const ChannelParameters<Acc> parameters(args, from.parameter);
+    return parameters.map(stats_to_apply<Acc>(args, from.group, from.first && slice.slice == 0));
   });
+  ChannelMap<Acc> maps[F::kSize];
+  unrolled<F::kSize>([&](int i) { maps[i] = table[i]; });
   for_each_step(args, stream, [&](auto formula, const auto& at, const auto& raw) {
-    write_output<F>(args, formula, at.offset(), raw, [&](int i) { return maps[i]; });
+    write_output(args, formula, at.offset(), raw, [&](int i) { return maps[i]; });
   });
 }
 
-// A team to a group, whose `terms` summaries are adjacent. They are merged in double.
+// One channel's running statistics. Make this early, and the wait for them is shared.
+template <typename Acc>
+class RunningChannel {
+ public:
+  RunningChannel() = default;
+  WARPNORM_DEVICE RunningChannel(const RunningUpdate& args, int64_t channel)
+      : mean_(args.mean, channel), variance_(args.variance, channel) {}
+
+  // Replaces them by update(Running).
+  template <typename Update>
+  WARPNORM_DEVICE void replace(const RunningUpdate& args, int64_t channel, Update update) const {
+    const Running now =
+        update({mean_.value_or(0, args.mean), variance_.value_or(0, args.variance)});
+    write_scalar(args.mean, channel, static_cast<Acc>(now.mean));
+    write_scalar(args.variance, channel, static_cast<Acc>(now.variance));
+  }
+
+ private:
+  PendingScalar<Acc> mean_, variance_;
+};
+
+// A team to a group, whose `terms` summaries are adjacent. They are merged in double. The team also
+// updates the group's running statistics, if the call has any.
 template <typename Acc>
 __global__ void __launch_bounds__(kBlockThreads)
     merge_summaries_kernel(int64_t first_block, ChannelArguments args, ChannelPlan plan,
                            MeanVariance<Acc>* summaries, int64_t terms) {
   const int64_t group = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
+  const bool writes = group < plan.groups && threadIdx.x == 0;
+  RunningChannel<Acc> running;
+  if (writes) running = {args.running, group};
+
+  const Indices walk{threadIdx.x, group < plan.groups ? terms : 0, blockDim.x};
+  const auto read = [&](const Indices& at) { return load(summaries + group * terms + at.index); };
   const int step_elements = plan.channels_last ? 1 : plan.packing.size;
+  const double whole = plan.slice_length * step_elements;
+  const double last = slice_length(plan, plan.slices - 1) * step_elements;
   const auto moments =
       detail::mean_variance<double>(Team<double>(), 1.0 / plan.group_elements, [&](double pivot) {
         Sums<double> sums;
-        for (int64_t i = threadIdx.x; group < plan.groups && i < terms; i += blockDim.x) {
-          const double count = slice_length(plan, i % plan.slices) * step_elements;
-          const auto summary = load(summaries + group * terms + i);
+        stream_of(walk, read).for_each([&](const Indices& at, const MeanVariance<Acc>& summary) {
+          const double count = plan.slices.remainder(at.index + 1) == 0 ? last : whole;
           const double delta = (summary.pivot - pivot) + summary.correction;
           sums.values = fma(count, delta, sums.values);
           sums.squares = fma(count, fma(delta, delta, double{summary.variance}), sums.squares);
-        }
+        });
         return sums;
       });
-  if (group >= plan.groups || threadIdx.x > 0) return;
-  store(stats_of<Acc>(args, group), stats_from<Acc>(args, plan, moments));
+  if (!writes) return;
+  const auto stats = stats_from<Acc>(args, plan, moments);
+  store(stats_of<Acc>(args, group), stats);
+  if (!args.running.mean.data) return;
+  running.replace(args.running, group, [&](Running old) {
+    return blended(old, args.running, running_of(stats), /*samples=*/1);
+  });
 }
 
 // A thread to a channel.
 template <typename Acc>
 __global__ void __launch_bounds__(kBlockThreads)
-    given_stats_kernel(int64_t first_block, ChannelArguments args) {
-  const int64_t channel = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
-  if (channel >= args.channels) return;
-  const Acc mean = scalar_or<Acc>(0, args.reads[GivenMean::slot], channel);
-  const Acc variance = scalar_or<Acc>(1, args.reads[GivenVariance::slot], channel);
-  store(stats_of<Acc>(args, channel), given_stats<Math<Acc>>(args, mean, variance));
-}
-
-template <typename Acc>
-__global__ void __launch_bounds__(kBlockThreads)
     running_update_kernel(int64_t first_block, RunningUpdate args) {
   const int64_t channel = (first_block + blockIdx.x) * blockDim.y + threadIdx.y;
   if (channel >= args.channels) return;
-  const Running running = updated<Acc>(
-      {scalar_or<Acc>(0, args.mean, channel), scalar_or<Acc>(0, args.variance, channel)}, args,
-      channel);
-  write_scalar(args.mean, channel, static_cast<Acc>(running.mean));
-  write_scalar(args.variance, channel, static_cast<Acc>(running.variance));
+  RunningChannel<Acc>(args, channel).replace(args, channel, [&](Running old) {
+    return updated<Acc>(old, args, channel);
+  });
 }
 
 }  // namespace
 
-void channel_forward(const ChannelArguments& args, Runtime& runtime) {
+void channel_forward(const ChannelArguments& call, Runtime& runtime) {
+  ChannelArguments args = call;
   const ChannelPlan plan = plan_channels(args, /*backward=*/false, device_of(runtime));
-  visit_format(plan.packing, [&]<typename F>(F) {
+  visit_variant(args, plan, [&]<typename F, bool WithResidual>() {
     using Acc = typename F::Acc;
     MeanVariance<Acc>* summaries = nullptr;
     const auto launch_contiguous = [&](Phase phase) {
-      launch<contiguous_forward_kernel<F>>(plan.launch, runtime, args, plan, phase, summaries);
+      launch<contiguous_forward_kernel<F, WithResidual>>(plan.launch, runtime, args, plan, phase,
+                                                         summaries);
     };
-    if (plan.fused) return launch_contiguous(Phase::Both);
+    if (plan.fused) {
+      launch_contiguous(Phase::Both);
+      if (args.running.mean.data) running_update(args.running, runtime);
+      return;
+    }
 
-    if (args.reduction == Reduction::Given) {
-      launch<given_stats_kernel<Acc>>(plan_totals(args.channels, 1), runtime, args);
-    } else {
+    if (args.reduction != Reduction::Given) {
       summaries = scratch<MeanVariance<Acc>>(runtime, plan.series * plan.slices);
       if (plan.channels_last) {
         launch<channels_last_summary_kernel<F>>(plan.launch, runtime, args, plan, summaries);
@@ -227,7 +273,8 @@ void channel_forward(const ChannelArguments& args, Runtime& runtime) {
                                           summaries, terms);
     }
     if (!plan.channels_last) return launch_contiguous(Phase::Apply);
-    launch<channels_last_apply_kernel<F>>(plan_channels_last_apply(plan), runtime, args, plan);
+    launch<channels_last_apply_kernel<F, WithResidual>>(plan_channels_last_apply(plan), runtime,
+                                                        args, plan);
   });
 }
 

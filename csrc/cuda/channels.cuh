@@ -24,35 +24,71 @@ WARPNORM_DEVICE void for_each_step(const ChannelArguments& args, Steps&& stream,
   });
 }
 
+// The full-size operands at one step of a walk. Kernels are compiled with and without a residual,
+// so that it is read ahead like the others and costs nothing where it is absent.
+template <typename F, bool Backward, bool WithResidual>
+struct ChannelPacks {
+  typename F::Raw input, residual, grad_output;
+
+  template <typename Walk>
+  static WARPNORM_DEVICE auto stream(const ChannelArguments& args, const Walk& walk) {
+    // With a residual fewer steps fill the same registers, and keep as many bytes in flight.
+    constexpr int kDepth = WithResidual ? kTilePacks - (Backward ? 1 : 2) : kTilePacks;
+    return stream_of<kDepth>(walk, [&args](const Walk& at) {
+      ChannelPacks packs{F::read(args.reads[kInput], at.offset())};
+      if (WithResidual) packs.residual = F::read(args.reads[Shortcut::slot], at.offset());
+      if (Backward) packs.grad_output = F::read(args.reads[kGradOutput], at.offset());
+      return packs;
+    });
+  }
+};
+
+// Calls run.operator()<F, WithResidual>().
+template <typename Run>
+void visit_variant(const ChannelArguments& args, const ChannelPlan& plan, Run run) {
+  visit_format(plan.packing, [&]<typename F>(F) {
+    if (args.reads[Shortcut::slot].data) return run.template operator()<F, true>();
+    run.template operator()<F, false>();
+  });
+}
+
 // The `at` of core/step.h, for one pack.
-template <typename F, bool Writes, bool InputAlone = false>
+template <typename F, bool WithResidual, bool Writes = false>
 struct PackAt {
   using Math = typename F::Math;
 
   const ChannelArguments& args;
   int64_t offset;
+  const typename F::Raw& residual;
 
-  template <typename Operand>
-  WARPNORM_DEVICE bool has(Operand) const {
-    return !InputAlone && args.reads[Operand::slot].data;
+  WARPNORM_DEVICE bool has(Shortcut) const { return WithResidual; }
+  WARPNORM_DEVICE typename F::Values read(Shortcut) const {
+    return F::widen(residual, args.reads[Shortcut::slot].dtype);
   }
-  template <typename Operand>
-  WARPNORM_DEVICE typename F::Values read(Operand) const {
-    return F::widen(F::read(args.reads[Operand::slot], offset), args.reads[Operand::slot].dtype);
-  }
-  template <typename Operand>
-  WARPNORM_DEVICE void gradient(Operand, const typename F::Values& grad) const {
-    const Array& gradient = args.writes[Operand::slot];
+  WARPNORM_DEVICE void gradient(Shortcut, const typename F::Values& grad) const {
+    const Array& gradient = args.writes[Shortcut::slot];
     if (Writes && gradient.data) write_values<F>(gradient, offset, grad);
   }
 };
 
+// A channel's weight and bias. Make this before reading the statistics, to wait once for all.
 template <typename Acc>
-WARPNORM_DEVICE ChannelMap<Acc> map_of(const ChannelArguments& args, const GroupStats<Acc>& stats,
-                                       int64_t channel) {
-  return ChannelMap<Acc>::of(stats, scalar_or<Acc>(1, args.reads[Weight::slot], channel),
-                             scalar_or<Acc>(0, args.reads[Bias::slot], channel));
-}
+class ChannelParameters {
+ public:
+  WARPNORM_DEVICE ChannelParameters(const ChannelArguments& args, int64_t channel)
+      : args_(args),
+        weight_(args.reads[Weight::slot], channel),
+        bias_(args.reads[Bias::slot], channel) {}
+
+  WARPNORM_DEVICE Acc weight() const { return weight_.value_or(1, args_.reads[Weight::slot]); }
+  WARPNORM_DEVICE ChannelMap<Acc> map(const GroupStats<Acc>& stats) const {
+    return ChannelMap<Acc>::of(stats, weight(), bias_.value_or(0, args_.reads[Bias::slot]));
+  }
+
+ private:
+  const ChannelArguments& args_;
+  PendingScalar<Acc> weight_, bias_;
+};
 
 template <typename Acc>
 WARPNORM_DEVICE GroupStats<Acc>* stats_of(const ChannelArguments& args, int64_t group) {

@@ -21,15 +21,15 @@ struct ChannelsLastSlice {
 
   WARPNORM_DEVICE ChannelsLastSlice(const ChannelArguments& args, const ChannelPlan& plan,
                                     int64_t block) {
-    const int64_t outer = block / plan.tiles;
+    const int64_t outer = plan.tiles.divide(block);
     const int width = plan.columns * PackSize;
     first_channel = (block - outer * plan.tiles) * width;
     channels = at_most(args.channels - first_channel, width);
-    sample = outer / plan.slices;
+    sample = plan.slices.divide(outer);
     slice = outer - sample * plan.slices;
     first_partial = series(args, 0) * plan.slices + slice;
     length = slice_length(plan, slice);
-    lane = threadIdx.x * plan.column_share >> 16;
+    lane = threadIdx.x * plan.column_fraction >> 16;
     column = threadIdx.x - lane * plan.columns;
   }
 
@@ -71,24 +71,49 @@ class ChannelsLastWalk {
   int64_t offset_;
 };
 
-// Sets own[i] to make(channel, group) for each channel i of this thread's column, calling make once
-// a block for each. Every thread must call it.
-template <typename T, int PackSize, typename Make>
-WARPNORM_DEVICE void share_by_channel(const ChannelArguments& args, const ChannelPlan& plan,
-                                      const ChannelsLastSlice<PackSize>& slice, T (&own)[PackSize],
-                                      Make&& make) {
+// What a ChannelTable's entry is made from.
+struct ChannelSource {
+  int64_t parameter;  // The index of its weight and bias.
+  int64_t group;
+  bool first;  // Whether no earlier tile has this entry too, as one of a flattened map may.
+};
+
+// A T for each true channel of a tile, made once a block and kept in shared memory.
+template <typename T, int PackSize>
+class ChannelTable {
   static_assert(sizeof(T) <= kChannelCoefficients * alignof(T));
-  T* table = shared_memory<T>();  // [element of a pack][column]
+
+ public:
+  // Every thread must call it. The entries are make(ChannelSource).
+  template <typename Make>
+  WARPNORM_DEVICE ChannelTable(const ChannelArguments& args, const ChannelPlan& plan,
+                               const ChannelsLastSlice<PackSize>& slice, Make&& make) {
+    const unsigned size = plan.map_size;
+    const bool flattened = size > 1;
+    const unsigned lead = flattened ? plan.map_size.remainder(slice.first_channel) : 0;
 #pragma unroll 1
-  for (unsigned channel = threadIdx.x; channel < slice.channels; channel += blockDim.x) {
-    table[channel % PackSize * kMaxColumns + channel / PackSize] =
-        make(slice.first_channel + channel, slice.series(args, channel) / plan.group_channels);
+    for (unsigned entry = threadIdx.x; entry * size < lead + slice.channels; entry += blockDim.x) {
+      const int64_t group = plan.group_channels.divide(slice.series(args, entry * size));
+      // Unless flattened, the layout is [element of a pack][column], which avoids bank conflicts.
+      shared_memory<T>()[flattened ? entry : entry % PackSize * kMaxColumns + entry / PackSize] =
+          make(ChannelSource{flattened ? group : slice.first_channel + entry, group,
+                             entry > 0 || lead == 0});
+    }
+    __syncthreads();
+    // A column past the last channel has no positions, and may have any entries.
+    const unsigned column = slice.column * PackSize < slice.channels ? slice.column : 0;
+    first_ = flattened ? (lead + column * PackSize) * plan.map_fraction : column << kFractionBits;
+    step_ = flattened ? plan.map_fraction : kMaxColumns << kFractionBits;
   }
-  __syncthreads();
-  // A column past the last channel has no positions, and may have any coefficients.
-  const int column = slice.column * PackSize < slice.channels ? slice.column : 0;
-  unrolled<PackSize>([&](int i) { own[i] = table[i * kMaxColumns + column]; });
-}
+
+  // The entry for element i of this thread's column.
+  WARPNORM_DEVICE const T& operator[](int i) const {
+    return shared_memory<T>()[(first_ + i * step_) >> kFractionBits];
+  }
+
+ private:
+  unsigned first_, step_;  // Indices with a fraction.
+};
 
 // Merges what the lanes of each column have found. They stage it in shared memory, and then
 // a few adjacent threads of a warp take each channel.

@@ -14,7 +14,7 @@ struct ContiguousSlice {
 
   WARPNORM_DEVICE ContiguousSlice(const ChannelPlan& plan, int64_t block) {
     index = block * blockDim.y + threadIdx.y;
-    series = plan.slices == 1 ? index : index / plan.slices;
+    series = plan.slices.divide(index);
     const int64_t slice = index - series * plan.slices;
     begin = slice * plan.slice_length;
     length = series < plan.series ? slice_length(plan, slice) : 0;
@@ -26,31 +26,33 @@ template <int PackSize>
 class ContiguousWalk {
  public:
   WARPNORM_DEVICE ContiguousWalk(const ChannelPlan& plan, const ContiguousSlice& slice)
-      : plan_(plan), left_(slice.length - static_cast<int>(threadIdx.x)) {
+      : step_(plan.step), left_(slice.length - static_cast<int>(threadIdx.x)) {
     const int64_t first = slice.begin + threadIdx.x;
-    run_ = first / plan.run_packs;
-    pack_ = first - run_ * plan.run_packs;
-    run_start_ = slice.series * plan.series_stride + run_ * plan.run_stride;
+    run_ = plan.run_packs.divide(first);
+    const int64_t pack = first - run_ * plan.run_packs;
+    room_ = at_most(plan.run_packs - pack, kLongRun);
+    offset_ = slice.series * plan.series_stride + run_ * plan.run_stride + pack * PackSize;
   }
 
   WARPNORM_DEVICE bool more() const { return left_ > 0; }
   WARPNORM_DEVICE int64_t run() const { return run_; }
-  WARPNORM_DEVICE int64_t offset() const { return run_start_ + pack_ * PackSize; }
+  WARPNORM_DEVICE int64_t offset() const { return offset_; }
   WARPNORM_DEVICE void next() {
     left_ -= blockDim.x;
-    pack_ += plan_.step_packs;
-    const bool carry = pack_ >= plan_.run_packs;
-    if (carry) pack_ -= plan_.run_packs;
-    const int runs = plan_.step_runs + carry;
-    run_ += runs;
-    run_start_ += runs * plan_.run_stride;
+    room_ -= step_.packs;
+    offset_ += step_.offset;
+    run_ += step_.runs;
+    if (room_ > 0) return;
+    room_ += step_.run_packs;
+    offset_ += step_.gap;
+    ++run_;
   }
 
  private:
-  const ChannelPlan& plan_;
-  int left_;
-  // With run_start_ kept apart, run_ takes no registers where run() goes unused.
-  int64_t run_, run_start_, pack_;
+  ContiguousStep step_;  // A pointer to the plan can make the compiler move it all to local memory.
+  int left_;             // Packs to the end of the slice,
+  int room_;             // and of the run.
+  int64_t run_, offset_;
 };
 
 }  // namespace warpnorm::cuda

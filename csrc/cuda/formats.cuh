@@ -259,6 +259,22 @@ WARPNORM_DEVICE Acc scalar_or(Acc absent, Array array, int64_t index) {
   return parameter_or<Scalars<Acc>>(absent, array, index)[0];
 }
 
+// The same in two steps, so that the load can be in flight with others.
+template <typename Acc>
+class PendingScalar {
+ public:
+  PendingScalar() = default;
+  WARPNORM_DEVICE PendingScalar(const Array& array, int64_t index) {
+    if (array.data) raw_ = Scalars<Acc>::read(array, index);
+  }
+  WARPNORM_DEVICE Acc value_or(Acc absent, const Array& array) const {
+    return array.data ? Scalars<Acc>::widen(raw_, array.dtype)[0] : absent;
+  }
+
+ private:
+  typename Scalars<Acc>::Raw raw_{};
+};
+
 template <typename Acc>
 WARPNORM_DEVICE void write_scalar(Array array, int64_t index, Acc value) {
   if (array.data) write_values<Scalars<Acc>>(array, index, {value});

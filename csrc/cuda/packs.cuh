@@ -2,6 +2,8 @@
 // element under Math, and on a whole pack under PackMath.
 #pragma once
 
+#include <type_traits>
+
 #include "core/activations.h"
 #include "cuda/platform.cuh"
 
@@ -68,11 +70,25 @@ struct Math {
   static WARPNORM_DEVICE float as_values(uint32_t x) { return __uint_as_float(x); }
 };
 
+// For where 1 must give exactly 1, which the hardware's approximations do not promise.
+template <typename T>
+struct ExactAtOne : Math<T> {
+  static WARPNORM_DEVICE T inverse_sqrt(T x) {
+    const T rough = ::rsqrt(x), error = ::fma(-x * rough, rough, T{1});
+    return error == error ? ::fma(error * T{0.5}, rough, rough) : rough;  // One step of Newton's.
+  }
+  static WARPNORM_DEVICE float reciprocal(float x) { return reciprocal_unless_one(x); }
+  static WARPNORM_DEVICE double reciprocal(double x) { return 1 / x; }
+};
+
 template <typename T, int N>
 struct PackMath {
   using Scalar = T;
   using Value = Pack<T, N>;
   using M = Math<T>;
+  // A saturated sigmoid is the reciprocal of 1. The other formulas can bear an ulp there.
+  template <typename Formula>
+  using For = std::conditional_t<std::is_same_v<Formula, formula::Sigmoid>, ExactAtOne<T>, M>;
 
   template <typename Number>
   static WARPNORM_DEVICE Value splat(Number x) {
@@ -95,11 +111,12 @@ struct PackMath {
   }
   template <typename Formula>
   static WARPNORM_DEVICE Value activate(Formula, const Value& x) {
-    return pack_of<N>([&](int i) { return Formula::template forward<M>(x[i]); });
+    return pack_of<N>([&](int i) { return Formula::template forward<For<Formula>>(x[i]); });
   }
   template <typename Formula>
   static WARPNORM_DEVICE Value differentiate(Formula, const Value& x, const Value& grad) {
-    return pack_of<N>([&](int i) { return Formula::template backward<M>(x[i], grad[i]); });
+    return pack_of<N>(
+        [&](int i) { return Formula::template backward<For<Formula>>(x[i], grad[i]); });
   }
 };
 

@@ -57,8 +57,8 @@ WARPNORM_DEVICE uint32_t afresh(uint32_t word) {
   return word;
 }
 
-// The hardware's 2^x and 1 / x, good to 2 ulp. They take a subnormal operand or result as zero,
-// which makes each one instruction.
+// The hardware's 2^x and 1 / x, good to 2 ulp and 1 ulp. Not even 1 / 1 is sure to be exact. They
+// take a subnormal operand or result as zero, which makes each one instruction.
 WARPNORM_DEVICE float approximate_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -67,6 +67,25 @@ WARPNORM_DEVICE float approximate_exp2(float x) {
 WARPNORM_DEVICE float approximate_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// Written as PTX the test costs one instruction. The compiler's choice of two results takes more.
+WARPNORM_DEVICE float reciprocal_unless_one(float x) {
+  asm("{ .reg .pred p; setp.neu.f32 p, %0, 0f3F800000; @p rcp.approx.ftz.f32 %0, %0; }" : "+f"(x));
+  return x;
+}
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+inline constexpr bool kConvertsToFloat8 = true;
+#else
+inline constexpr bool kConvertsToFloat8 = false;
+#endif
+
+// The nearest e4m3 bytes to two values. Only where kConvertsToFloat8.
+WARPNORM_DEVICE uint16_t float8_pair(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 // The block's Launch::shared_bytes, from `offset` bytes on.

@@ -75,7 +75,7 @@ WARPNORM_DEVICE auto reporter(const RowArguments& args, ColumnSums<F>& sums, int
 
 // Converts the weight once, for all the block's teams and rows. Every thread must call it.
 template <typename F>
-WARPNORM_DEVICE SharedColumns<F> share_weight(const RowArguments& args, const TilePlan& plan,
+WARPNORM_DEVICE SharedColumns<F> cache_weight(const RowArguments& args, const TilePlan& plan,
                                               const Tile<F, kTilePacks>& tile) {
   using P = typename F::Parameters;
   const Array& weight = args.reads[Weight::slot];
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
   int64_t index = block * blockDim.y + threadIdx.y;
   fetch(Row<F>(args, index, Input{}, GradOutput{}));
   ColumnSums<F> sums(plan, typename Step::Operands{});
-  const auto weight = share_weight(args, plan, columns);
+  const auto weight = cache_weight(args, plan, columns);
   int half = 0;  // Of the scratch.
 
   // The whole block makes the same number of turns, because the reductions have barriers.

@@ -1,8 +1,9 @@
 // Norms over rows. A team takes one row: a few lanes of a warp, a warp, or a block, by the width.
-// For a specialised step, an aligned row of one tile is held in registers. Any other is streamed,
-// in the same order of arithmetic.
+// For a specialised or quantized step, an aligned row of one tile is held in registers. Any other
+// is streamed, in the same order of arithmetic.
 #include "cuda/cuda_kernels.h"
 #include "cuda/launch.cuh"
+#include "cuda/quantize.cuh"
 #include "cuda/row_access.cuh"
 #include "cuda/row_plan.h"
 #include "cuda/team.cuh"
@@ -15,12 +16,16 @@ using RowTile = Tile<F, kTilePacks>;
 template <typename F>
 using Packs = RowPacks<F, kTilePacks>;
 
+template <typename Step>
+constexpr bool kHolds = Step::kSpecialised || Step::kQuantizes;
+
 // ---- The steps that both kernels share ----
 
 // Where 64 registers will do, this holds the compiler to them, so that more blocks are resident.
-constexpr int launch_bound(bool centered, bool wide_columns) {
-  return !wide_columns && !kNeedsMoreRegisters ? kForwardThreads
-                                               : row_forward_threads(true, centered, wide_columns);
+constexpr int launch_bound(bool specialised, bool centered, bool wide_columns) {
+  return !wide_columns && !kNeedsMoreRegisters
+             ? kForwardThreads
+             : row_forward_threads(specialised, centered, wide_columns);
 }
 
 WARPNORM_DEVICE int64_t team_row(int64_t first_block) {
@@ -56,7 +61,7 @@ WARPNORM_DEVICE Sums<Acc> tile_sums(const RowArguments& args, const Row<F>& row,
 }
 
 // The row's statistics. Every thread of the block must call it.
-template <typename Acc, bool Centered, typename SumsAbout>
+template <typename Step, typename Acc, bool Centered, typename SumsAbout>
 WARPNORM_DEVICE Statistics<Acc> measure(const RowArguments& args, SumsAbout sums_about) {
   const Acc inverse_width = args.inverse_width.as<Acc>();
   if constexpr (Centered) {
@@ -64,7 +69,9 @@ WARPNORM_DEVICE Statistics<Acc> measure(const RowArguments& args, SumsAbout sums
     return {rsqrt(denominator<Acc>(moments.variance, args)), moments.pivot, moments.correction};
   } else {
     const Acc mean_square = detail::sum(Team<Acc>(), sums_about(Acc{0}).squares) * inverse_width;
-    return {rsqrt(denominator<Acc>(nan_if_infinite(mean_square), args))};
+    // A quantized row that is normalised already must not have its values moved off their ties.
+    using M = std::conditional_t<Step::kQuantizes, ExactAtOne<Acc>, Math<Acc>>;
+    return {M::inverse_sqrt(denominator<Acc>(nan_if_infinite(mean_square), args))};
   }
 }
 
@@ -95,8 +102,8 @@ WARPNORM_DEVICE typename F::Values output_at(const At& here,
 
 // The Column operands wait in registers too, in format P, so that no load follows the reduction.
 template <typename F, typename P, typename Step, bool Centered, typename Acc = typename F::Acc>
-__global__ void __launch_bounds__(launch_bound(Centered, !std::is_same_v<F, P>), 1)
-    held_row_kernel(int64_t first_block, RowArguments args) {
+__global__ void __launch_bounds__(launch_bound(Step::kSpecialised, Centered, !std::is_same_v<F, P>),
+                                  1) held_row_kernel(int64_t first_block, RowArguments args) {
   Row<F> row(args, team_row(first_block), typename Step::Operands{});
   const RowTile<F> tile = RowTile<F>::only(args.width).when(row.index < args.rows);
 
@@ -121,11 +128,10 @@ __global__ void __launch_bounds__(launch_bound(Centered, !std::is_same_v<F, P>),
   for (auto& raw : packs.raws[kInput]) raw = F::with_fixed_type(raw, row.reads[kInput].dtype);
   row.reads[kInput].dtype = DType::Float32;
 
-  const auto stats = measure<Acc, Centered>(
+  const auto stats = measure<Step, Acc, Centered>(
       args, [&](Acc pivot) { return tile_sums<Step>(args, row, tile, packs, pivot); });
 
-  const Array output = start_writing<F, Centered>(args, first_block, stats);
-  tile.for_each([&](int pack) {
+  const auto output_of = [&](int pack) {
     const auto read = [&]<typename Operand>(Operand operand) {
       if constexpr (Operand::extent == Extent::Column) {
         return Operand::template adjust<typename F::Math>(
@@ -134,9 +140,18 @@ __global__ void __launch_bounds__(launch_bound(Centered, !std::is_same_v<F, P>),
         return packs.read(args, row, tile, pack, operand);
       }
     };
-    tile.write(output, pack,
-               output_at<Step, F>(at<Centered>(args, row.index, tile, pack, read), stats));
-  });
+    return output_at<Step, F>(at<Centered>(args, row.index, tile, pack, read), stats);
+  };
+  if constexpr (Step::kQuantizes) {
+    typename F::Values outputs[kTilePacks];  // They take the registers of the input and weight.
+    tile.for_each([&](int pack) { outputs[pack] = output_of(pack); });
+    write_quantized<Step, F>(args, team_row(first_block), [&](auto visit) {
+      tile.for_each([&](int pack) { visit(tile, pack, outputs[pack]); });
+    });
+  } else {
+    const Array output = start_writing<F, Centered>(args, first_block, stats);
+    tile.for_each([&](int pack) { tile.write(output, pack, output_of(pack)); });
+  }
 }
 
 // ---- Streamed rows ----
@@ -200,43 +215,13 @@ class StreamedRow {
   int64_t width_;
 };
 
-// for_each_output(visit) calls visit(tile, pack, values). Every thread of the block must call this.
-template <typename Step, typename F, typename ForEachOutput>
-WARPNORM_DEVICE void write_quantized(const RowArguments& args, int64_t row,
-                                     ForEachOutput for_each_output) {
-  using M = Math<float>;
-  const Array& output = args.writes[kOutput];
-  uint32_t peak = 0;  // As an integer, among which a NaN is the largest.
-  for_each_output([&](const auto&, int, const auto& y) {
-    unrolled<F::kSize>([&](int i) { peak = max(peak, M::as_words(y[i]) & 0x7fffffffU); });
-  });
-  const float scale = Step::template scale_of<M>(M::as_values(team_max(peak)), output.dtype);
-  if (threadIdx.x == 0 && row < args.rows) store(static_cast<float*>(args.stats) + row, scale);
-
-  const float inverse = 1 / scale;
-  for_each_output([&](const auto& tile, int pack, const auto& y) {
-    // The output is a fresh tensor, in which a pack is always aligned.
-    std::conditional_t<F::kSize == 8, uint64_t,
-                       std::conditional_t<F::kSize == 4, uint32_t, uint8_t>>
-        bytes = 0;
-    unrolled<F::kSize>([&](int i) {
-      const float rough = y[i] * inverse;  // One step of Newton's makes it the quotient.
-      const float quotient = fma(fma(-rough, scale, y[i]), inverse, rough);
-      bytes |= static_cast<decltype(bytes)>(Step::template encode<M>(quotient, output.dtype))
-               << 8 * i;
-    });
-    auto* to = static_cast<uint8_t*>(output.data) + row * args.width + tile.column(pack);
-    store(reinterpret_cast<decltype(bytes)*>(to), bytes);
-  });
-}
-
 template <typename F, typename Step, bool Centered, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(row_forward_threads(Step::kSpecialised, Centered, false), 1)
     streamed_row_kernel(int64_t first_block, RowArguments args, TilePlan plan) {
   const StreamedRow<F, Step> stream(args, plan, team_row(first_block));
   const Row<F>& row = stream.row;
 
-  const auto stats = measure<Acc, Centered>(args, [&](Acc pivot) {
+  const auto stats = measure<Step, Acc, Centered>(args, [&](Acc pivot) {
     Sums<double> total;  // So that accuracy does not fall with the width.
     stream.for_each([&](const auto& tile, const auto& packs) {
       const Sums<Acc> sums = tile_sums<Step>(args, row, tile, packs, pivot);
@@ -266,7 +251,7 @@ __global__ void __launch_bounds__(row_forward_threads(Step::kSpecialised, Center
 
 template <typename F, typename Step, bool Centered>
 void launch_rows(const RowArguments& args, const TilePlan& plan, const Runtime& runtime) {
-  if constexpr (Step::kSpecialised && F::kAligned && F::kSize > 1) {
+  if constexpr (kHolds<Step> && F::kAligned && F::kSize > 1) {
     if (plan.held) {
       using Wide = typename F::Parameters;
       return has_wide_columns(args, plan.packing)
@@ -283,7 +268,8 @@ void launch_rows(const RowArguments& args, const TilePlan& plan, const Runtime& 
 
 void row_forward(const RowArguments& args, Runtime& runtime) {
   visit_step<Family::Rows>(args.step, [&]<typename Step>(Step) {
-    const TilePlan plan = plan_row_forward(args, Step::kSpecialised, device_of(runtime));
+    const TilePlan plan =
+        plan_row_forward(args, Step::kSpecialised, kHolds<Step>, device_of(runtime));
     visit_row_format(plan.packing, [&]<typename F>(F) {
       (args.centered ? launch_rows<F, Step, Step::kMayCenter>
                      : launch_rows<F, Step, false>)(args, plan, runtime);

@@ -24,7 +24,8 @@ bool has_wide_columns(const RowArguments& args, const Packing& packing) {
          });
 }
 
-TilePlan plan_row_forward(const RowArguments& args, bool specialised, const Device& device) {
+TilePlan plan_row_forward(const RowArguments& args, bool specialised, bool holds,
+                          const Device& device) {
   const Tuning& tuning = device.tuning;
   const Packing packing = row_packing(args);
   const int max_team =
@@ -33,7 +34,7 @@ TilePlan plan_row_forward(const RowArguments& args, bool specialised, const Devi
       plan_tiles(args.rows, args.width, packing, tuning.row_packs, max_team, tuning.row_block);
   Launch& launch = plan.launch;
   launch.blocks = plan.row_blocks;  // A team walks over all the tiles of its row.
-  plan.held = specialised && can_be_held(plan);
+  plan.held = holds && can_be_held(plan);
   if (!plan.held && packing.aligned) {
     const int tile_bytes =
         launch.threads_x * launch.threads_y * plan.packs * std::min(16, accumulator_bytes(packing));

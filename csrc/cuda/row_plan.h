@@ -23,7 +23,9 @@ WARPNORM_INLINE constexpr int row_forward_threads(bool specialised, bool centere
 
 // Whether packs of a half type meet a float Column operand.
 bool has_wide_columns(const RowArguments& args, const Packing& packing);
-TilePlan plan_row_forward(const RowArguments& args, bool specialised, const Device& device);
+// `holds` is whether the step has a kernel that holds its row in registers.
+TilePlan plan_row_forward(const RowArguments& args, bool specialised, bool holds,
+                          const Device& device);
 TilePlan plan_row_backward(const RowArguments& args, bool specialised, const Device& device);
 
 }  // namespace warpnorm::cuda

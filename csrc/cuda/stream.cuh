@@ -1,15 +1,24 @@
-// Reading ahead along a walk: an object with more(), offset() and next().
+// Reading ahead along a walk: an object with more() and next().
 #pragma once
 
 #include "cuda/formats.cuh"
 
 namespace warpnorm::cuda {
 
-// What read(offset) gives at each step of a walk, with kTilePacks reads in flight. The first are
+// The simplest walk: every `stride`-th index, up to `end`.
+struct Indices {
+  int64_t index, end;
+  unsigned stride;
+
+  WARPNORM_DEVICE bool more() const { return index < end; }
+  WARPNORM_DEVICE void next() { index += stride; }
+};
+
+// What read(walk) gives at each step of a walk, with Depth reads in flight. The first are
 // issued at once, so that they overlap whatever the kernel prepares before it calls for_each.
-template <typename Walk, typename Read>
+template <int Depth, typename Walk, typename Read>
 class Stream {
-  using Raw = std::invoke_result_t<Read, int64_t>;
+  using Raw = std::invoke_result_t<Read, const Walk&>;
 
  public:
   WARPNORM_DEVICE Stream(const Walk& walk, const Read& read) : walk_(walk), read_(read) { fill(); }
@@ -40,28 +49,20 @@ class Stream {
  private:
   WARPNORM_DEVICE void fill() {
     Walk ahead = walk_;
-    unrolled<kTilePacks>([&](int i) {
-      if (ahead.more()) raws_[i] = read_(ahead.offset());
+    unrolled<Depth>([&](int i) {
+      if (ahead.more()) raws_[i] = read_(ahead);
       ahead.next();
     });
   }
 
   Walk walk_;
   Read read_;
-  Raw raws_[kTilePacks] = {};
+  Raw raws_[Depth] = {};
 };
 
-// What backward reads at each step.
-template <typename F>
-struct BackwardPacks {
-  typename F::Raw input, grad_output;
-
-  static WARPNORM_DEVICE auto reader(const Arguments& args) {
-    return [&args](int64_t offset) {
-      return BackwardPacks{F::read(args.reads[kInput], offset),
-                           F::read(args.reads[kGradOutput], offset)};
-    };
-  }
-};
+template <int Depth = kTilePacks, typename Walk, typename Read>
+WARPNORM_DEVICE Stream<Depth, Walk, Read> stream_of(const Walk& walk, const Read& read) {
+  return {walk, read};
+}
 
 }  // namespace warpnorm::cuda

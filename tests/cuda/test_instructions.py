@@ -226,6 +226,17 @@ def test_conversions_agree_with_torch_on_every_half_and_every_tie(name, dtype):
     assert_same(as_halves(got, dtype), torch.stack([want.flip(0), want], 1).flatten())
 
 
+def test_fp8_agrees_with_torch_on_every_tie_and_saturates():
+    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = words((every[:-1] / 2 + every[1:] / 2).numpy())
+    floats = [ties - 1, ties, ties + 1, random_words(9999), words([*every, math.inf, -465.0])]
+    floats = np.concatenate(floats)
+    got = run("cvt.rn.satfinite.e4m3x2.f32 h0, a, b; cvt.u32.u16 d, h0", floats, floats[::-1])
+    got = torch.tensor(got.astype("u2").view("u1")).view(torch.float8_e4m3fn).float()
+    want = torch.tensor(floats.view("f4")).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert_same(got, torch.stack([want.flip(0), want], 1).flatten())
+
+
 def nearest(exact, dtype):
     """A fraction rounded once, to even."""
     info = torch.finfo(dtype)
@@ -253,7 +264,8 @@ def test_packed_arithmetic_rounds_each_half_once(body, exact, name, dtype):
 
 # ---- Approximations ----
 
-POSITIVE = np.random.default_rng(0).uniform(1.001, 100, 999).astype("f4")
+# The ISA promises no more at 1, or at another power of two, than anywhere else.
+POSITIVE = np.float32([1, 2, 4, *np.random.default_rng(0).uniform(1, 100, 999)])
 
 
 @pytest.mark.parametrize(("error", "sign"), host_runner.ERRORS.items())
@@ -292,8 +304,8 @@ def test_an_approximation_is_the_last_float_within_its_relative_bound(body, exac
 def test_special_cases_stay_exact_at_either_end(error):
     for opcode, operands, want in (
         ("ex2", [-math.inf, -0.0, math.inf], [0.0, 1, math.inf]),
-        ("rcp", [-math.inf, -0.0, 1], [-0.0, -math.inf, 1]),
-        ("rsqrt", [math.inf, 0, 1], [0.0, math.inf, 1]),
+        ("rcp", [-math.inf, -0.0], [-0.0, -math.inf]),
+        ("rsqrt", [math.inf, 0], [0.0, math.inf]),
     ):
         got = run(f"{opcode}.approx.ftz.f32 d, a", operands, error=error)
         np.testing.assert_array_equal(got, words(want))

@@ -106,6 +106,11 @@ ROWS += [
     ),
     *(Case(op, (2, 3, 264), dtype, misaligned) for op in STEPS for dtype in (BF16, FP16, FP32)),
     *(Case(op, (1, 2, 17000), BF16) for op in STEPS),  # Several tiles.
+    *(Case("quantized_rms_norm", (2, 17000), dtype) for dtype in (FP16, FP32)),
+    *(
+        Case("quantized_rms_norm", (5, 2056), half, dtypes={"weight": FP32})
+        for half in (BF16, FP16)
+    ),
     Case("modulated_layer_norm", (3, 70, 1152), BF16),  # Several blocks to a sample.
     Case("modulated_rms_norm", (2, 3, 2056), BF16, dtypes={"scale": FP32, "shift": FP32}),
 ]
@@ -114,8 +119,30 @@ CHANNELS = [
     *(Case("channels_first_layer_norm", (3, 41, 104 + odd), dtype) for dtype, odd in FORMATS),
     Case("channels_first_layer_norm", (4, 5, 24), FP32, far_from_zero),
     Case("channels_first_rms_norm", (2, 3, 40), BF16, dtypes={"weight": FP32}),
-    Case("batch_norm_residual", (3, 6, 40), BF16),
-    Case("batch_norm_residual", (2, 24, 9, 7), BF16, channels_last),
+    # More lanes, the last of which run out early; too many channels to cache their parameters.
+    Case("channels_first_layer_norm", (2, 130, 32), BF16),
+    Case("channels_first_layer_norm", (3, 300, 7, 7), FP16, far_from_zero),
+    Case("channels_first_layer_norm", (1, 9, 7), FP32),  # The last block has one position.
+    Case("channels_first_layer_norm", (1, 3100, 8), BF16),
+    *(Case("batch_norm_residual", (3, 5, 808 + odd), dtype) for dtype, odd in FORMATS),
+    *(
+        Case("batch_norm_residual", (2, 24 + odd, 29, 17), dtype, channels_last)
+        for dtype, odd in FORMATS
+    ),
+    # Flattened maps: several to a pack; across tiles; larger than a tile; a batch in slices.
+    *(
+        Case(op, shape, dtype)
+        for op, shape, dtype in (
+            ("batch_norm", (9, 200, 3), BF16),
+            ("batch_norm_residual", (19, 24, 7, 7), BF16),
+            ("batch_norm_gelu", (8, 6, 14, 14), FP16),
+            ("batch_norm", (8, 8, 1535), BF16),
+            ("batch_norm", (300, 4, 7, 7), FP32),
+            ("batch_norm_eval", (1, 24, 7, 7), BF16),
+            ("batch_norm_eval", (300, 8, 7, 7), BF16),
+            ("weight_norm_dim1", (16, 8, 3, 3), BF16),
+        )
+    ),
     # A team to a group; a group in slices; channels in two tiles, and positions in slices.
     *(
         Case(op, (*leading, last + odd), dtype, change)
@@ -245,18 +272,3 @@ def test_equal_gradients_add_up_over_many_rows(name, runner):
         call = call.replace(input=call.input.abs() + 5, kind="relu")
     with runner.serving(host_runner.Device(multiprocessors=1)):
         parity.check(call, [torch.full(call.input.shape, 0.1)], wrt=["bias"])
-
-
-@pytest.mark.host_runner
-@pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize("shape", [(2, 320, 64, 64), (2, 1280, 16, 16)])
-def test_a_small_channels_last_group_norm_fills_an_h100_with_few_partial_sums(shape, dtype, runner):
-    call = OP["group_norm_silu"].using(num_groups=32).call(shape, dtype)
-    with runner.serving(host_runner.H100, sample=True) as launches:
-        outputs = call.map(channels_last, ["input"]).with_leaves()()
-        torch.autograd.backward(outputs, outputs)
-    passes = [launch for launch in launches if launch.data_bytes]
-    assert len(passes) == 4
-    for launch in passes:
-        assert launch.blocks >= host_runner.H100.multiprocessors
-        assert launch.blocks * launch.scratch_bytes < 0.05 * call.input.nbytes

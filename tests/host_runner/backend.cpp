@@ -77,7 +77,14 @@ void declare(const ChannelsFirstArguments& args) {
   declare_dense(args, args.samples * row_stats_size(args.centered) * args.positions);
 }
 
+void declare_running(const RunningUpdate& args) {
+  for (auto& array : {args.mean, args.variance}) {
+    allow(array.data, args.channels * size_of(array.dtype), Use::Other, kWrite);
+  }
+}
+
 void declare(const ChannelArguments& args) {
+  if (args.running.mean.data) declare_running(args.running);
   declare_dense(args, 4 * args.groups * (args.reduction == Reduction::Group ? args.samples : 1));
 }
 
@@ -90,9 +97,7 @@ void declare(const PointwiseArguments& args) {
 
 void declare(const RunningUpdate& args) {
   declare(kRead, stats_of(args), 4 * args.samples * args.channels);
-  for (auto& array : {args.mean, args.variance}) {
-    allow(array.data, args.channels * size_of(array.dtype), Use::Other, kWrite);
-  }
+  declare_running(args);
 }
 
 class EmulatedRuntime final : public Runtime {

@@ -310,6 +310,7 @@ void backward(const ChannelArguments& args, Runtime& runtime) {
 
 void channel_forward(const ChannelArguments& args, Runtime& runtime) {
   visit_storage(args.types, [&]<typename T>() { forward<T>(args, runtime); });
+  if (args.running.mean.data) running_update(args.running, runtime);
 }
 
 void channel_backward(const ChannelArguments& args, Runtime& runtime) {

@@ -119,7 +119,7 @@ struct BlockScope {
 
 // What turns a sum of `count` values into their mean.
 template <typename T>
-__device__ __forceinline__ T share_of(int64_t count) {
+__device__ __forceinline__ T inverse_of(int64_t count) {
   return 1 / static_cast<T>(count);
 }
 
@@ -130,7 +130,7 @@ __device__ __forceinline__ T inverse_root(T variance, T eps) {
 
 // In as many passes as moments.h asks for.
 template <typename T, typename Scope, typename SumsAbout>
-__device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, T share,
+__device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, T inverse_count,
                                                          SumsAbout&& sums_about) {
   T pivot = 0;
 #pragma unroll 1
@@ -138,8 +138,8 @@ __device__ __forceinline__ MeanVariance<T> mean_variance(Scope scope, T share,
     const Sums<T> own = sums_about(pivot);
     T totals[] = {own.values, own.squares};
     scope.sum(totals);
-    const auto moments =
-        Moments<T>::from_means(nan_if_infinite(totals[0] * share), totals[1] * share);
+    const auto moments = Moments<T>::from_means(nan_if_infinite(totals[0] * inverse_count),
+                                                totals[1] * inverse_count);
     if (pass == kMaxPasses || !scope.any(moments.cancelled())) {
       return {pivot, moments.correction, moments.variance};
     }
@@ -158,7 +158,7 @@ __device__ __forceinline__ T sum(Scope scope, T value) {
 // Callers may test for the infinity that zeros give with no eps.
 template <typename T, typename Scope>
 __device__ __forceinline__ T inverse_rms_or_infinity(Scope scope, T squares, int64_t count, T eps) {
-  const T mean_square = nan_if_infinite(sum(scope, squares) * share_of<T>(count));
+  const T mean_square = nan_if_infinite(sum(scope, squares) * inverse_of<T>(count));
   return mean_square + eps == 0 ? static_cast<T>(INFINITY) : inverse_root(mean_square, eps);
 }
 
@@ -191,13 +191,14 @@ __device__ __forceinline__ void block_sum(T (&values)[2], T* scratch) {
 template <typename T = float, typename SumsAbout>
 __device__ __forceinline__ MeanVariance<T> warp_mean_variance(int64_t count, SumsAbout sums_about,
                                                               int lanes = 32) {
-  return detail::mean_variance<T>(detail::WarpScope{lanes}, detail::share_of<T>(count), sums_about);
+  return detail::mean_variance<T>(detail::WarpScope{lanes}, detail::inverse_of<T>(count),
+                                  sums_about);
 }
 
 template <typename T, typename SumsAbout>
 __device__ __forceinline__ MeanVariance<T> block_mean_variance(int64_t count, T* scratch,
                                                                SumsAbout sums_about) {
-  return detail::mean_variance<T>(detail::BlockScope<T>{scratch}, detail::share_of<T>(count),
+  return detail::mean_variance<T>(detail::BlockScope<T>{scratch}, detail::inverse_of<T>(count),
                                   sums_about);
 }
 

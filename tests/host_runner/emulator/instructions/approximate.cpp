@@ -1,9 +1,6 @@
 // Instructions for which the PTX ISA gives only a bound on the error. Each returns the correctly
 // rounded result or, as Settings::lean asks, the furthest that its bound allows. The ISA's special
 // cases stay exact: results of zero, infinity and NaN, 2^0, and the tanh of a subnormal.
-//
-// One thing is assumed beyond the ISA: dividing by 1, or by its root, is exact. A saturated sigmoid
-// relies on that. On a GPU, test_limits_at_infinity_and_nan checks it.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -29,30 +26,26 @@ float within_relative(double exact, double bound) {
   return overshot ? std::nextafter(end, static_cast<float>(exact)) : end;
 }
 
-float quotient(float a, float b, int ulps) { return b == 1 ? a : within_ulps(a / b, ulps); }
-
 }  // namespace
 
 void define_approximate_instructions() {
   const auto single = [](const char* opcode, auto f) { define_with_ftz<float>(opcode, f); };
-  single("rcp.approx.f32", [](float a) { return quotient(1, a, 1); });
+  single("rcp.approx.f32", [](float a) { return within_ulps(1 / a, 1); });
   single("div.approx.f32", [](float a, float b) {
-    return std::fabs(b) > 0x1p126f ? a * std::copysign(0.0f, b) : quotient(a, b, 2);
+    return std::fabs(b) > 0x1p126f ? a * std::copysign(0.0f, b) : within_ulps(a / b, 2);
   });
-  single("div.full.f32", [](float a, float b) { return quotient(a, b, 2); });
+  single("div.full.f32", [](float a, float b) { return within_ulps(a / b, 2); });
   single("ex2.approx.f32", [](float a) {
     return a == 0 ? 1 : within_ulps(static_cast<float>(std::exp2(double{a})), 2);
   });
-  single("rsqrt.approx.f32", [](float a) {
-    return a == 1 ? 1 : within_relative(1 / std::sqrt(double{a}), std::exp2(-22.9));
-  });
+  single("rsqrt.approx.f32",
+         [](float a) { return within_relative(1 / std::sqrt(double{a}), std::exp2(-22.9)); });
   define("tanh.approx.f32", [](float a) {
     return std::isnormal(a) ? within_relative(std::tanh(double{a}), 0x1p-11) : std::tanh(a);
   });
   // This one is a subroutine, and the ISA gives it no bound. It leans by one ulp.
   define("rsqrt.approx.f64", [](double a) {
-    return a == 1 ? 1
-                  : within_ulps(static_cast<double>(1 / std::sqrt(static_cast<long double>(a))), 1);
+    return within_ulps(static_cast<double>(1 / std::sqrt(static_cast<long double>(a))), 1);
   });
   // The ISA gives no bound here either. It works on the upper words alone, and flushes subnormals.
   define("rcp.approx.ftz.f64", [](uint64_t a) {

@@ -1,4 +1,4 @@
-// float16 and bfloat16, singly and in pairs.
+// float16 and bfloat16, singly and in pairs, and pairs of fp8.
 #include "emulator/instructions/rounding.h"
 #include "emulator/instructions/table.h"
 
@@ -40,6 +40,16 @@ struct Float16 {
     return x == x ? (std::bit_cast<u32>(x) >> 16 & 0x8000) | bits : kNaN;
   }
 };
+
+// e4m3 has no infinity. What lies beyond its largest value becomes that.
+u32 saturated_e4m3(float x) {
+  constexpr u32 kRebias = (127 - 7) << 23;
+  if (x != x) return 0x7f;
+  const float size = std::fmin(std::fabs(x), 448.0f);
+  const u32 bits = size < 0x1p-6f ? static_cast<u32>(std::nearbyint(size * 0x1p9f))
+                                  : rounded(std::bit_cast<u32>(size) - kRebias, 20);
+  return (std::signbit(x) ? 0x80 : 0) | bits;
+}
 
 // a * b + c, rounded to the neighbour whose last bit is odd, which then narrows without a second
 // rounding error.
@@ -91,6 +101,8 @@ void define_type() {
 void define_half_instructions() {
   define_type<BFloat16>();
   define_type<Float16>();
+  define("cvt.rn.satfinite.e4m3x2.f32",
+         [](float high, float low) { return saturated_e4m3(high) << 8 | saturated_e4m3(low); });
 }
 
 }  // namespace host_runner
