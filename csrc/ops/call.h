@@ -32,6 +32,8 @@ inline Form centering(bool centered) { return centered ? Form::Centered : Form::
 
 using Options = std::array<double, kOptions>;
 
+struct RunningStats;
+
 struct Call {
   int step = 0;
   // By the step's slots. In backward also kGradOutput and kGradSummed, and kInput is what was
@@ -43,6 +45,8 @@ struct Call {
   double eps = 0;
   Options options{};
   ScalarType dtype = at::kFloat;  // Of the output, or in backward of the input's gradient.
+  // Those that the forward kernel is to update. No schema has them: see RunningStats::can_join.
+  const RunningStats* running = nullptr;
 
   const Declaration& declaration() const { return kDeclarations[step]; }
   const Tensor& input() const { return operands[kInput]; }

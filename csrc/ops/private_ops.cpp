@@ -2,6 +2,8 @@
 //
 // Stored programs hold calls of `_fused`. So a step keeps its name, and its operands and options
 // their places.
+#include <ATen/record_function.h>
+
 #include "ops/dispatch.h"
 #include "ops/fused.h"
 
@@ -74,6 +76,10 @@ std::tuple<std::string, std::vector<std::string>, std::vector<std::string>> decl
 }  // namespace
 
 Results dispatch_forward(const Call& call, bool keep_stats) {
+  if (call.running) {  // The dispatcher would lose them, and has only a profiler to tell.
+    RECORD_FUNCTION("warpnorm::_fused", c10::ArrayRef<const c10::IValue>{});
+    return forward(call, keep_stats);
+  }
   const auto maybe = [&](int slot) { return optional(call.operands[slot]); };
   auto [output, summed, stats] =
       handle<fused<forward>>("warpnorm::_fused")

@@ -12,38 +12,72 @@
 namespace warpnorm::ops {
 namespace {
 
-void update_from_stats(const Tensor& mean, const Tensor& variance, const Tensor& stats,
-                       // NOLINTNEXTLINE(performance-unnecessary-value-param): torch's convention
-                       double momentum, c10::SymInt count) {
-  TORCH_CHECK(variance.defined() && stats.dim() == 3 && count > 1,
+Types checked_types(const RunningStats& running, const Tensor& stats) {
+  TORCH_CHECK(running.variance.defined() && stats.dim() == 3 && running.count > 1,
               "warpnorm: cannot update running statistics from stats of shape ", stats.sym_sizes(),
-              " over ", count, " values");
-  const Types types =
-      OperandCheck("running_mean", mean)
-          .operand("running_mean", Extent::Column, mean, stats.sym_size(1))
-          .operand("running_var", Extent::Column, variance, stats.sym_size(1))
-          .statistics(stats, {stats.sym_size(0), stats.sym_size(1), int64_t{kStatsFields}})
-          .types();
-  if (stats.is_meta() || stats.numel() == 0) return;
-  at::assert_no_internal_overlap(mean);
-  at::assert_no_internal_overlap(variance);
+              " over ", running.count, " values");
+  return OperandCheck("running_mean", running.mean)
+      .operand("running_mean", Extent::Column, running.mean, stats.sym_size(1))
+      .operand("running_var", Extent::Column, running.variance, stats.sym_size(1))
+      .statistics(stats, {stats.sym_size(0), stats.sym_size(1), int64_t{kStatsFields}})
+      .types();
+}
+
+void update_from_stats(const Tensor& mean, const Tensor& variance, const Tensor& stats,
+                       double momentum, c10::SymInt count) {
+  const RunningStats running{mean, variance, momentum, std::move(count)};
+  if (stats.is_meta() || stats.numel() == 0) {
+    checked_types(running, stats);
+    return;
+  }
   Layouts layouts;
   const Tensor resolved = stats.resolve_neg();
-  const auto n = static_cast<double>(count.expect_int());
-  const RunningUpdate args{types,
-                           stats.size(0),
-                           stats.size(1),
-                           layouts.array(resolved).data,
-                           layouts.writable_array(mean),
-                           layouts.writable_array(variance),
-                           momentum,
-                           n / (n - 1)};
+  const RunningUpdate args = running.describe(layouts, resolved);
   TensorRuntime runtime(stats);
-  runtime.kernels(types).running_update(args, runtime);
+  runtime.kernels(args.types).running_update(args, runtime);
   layouts.write_back();
 }
 
 }  // namespace
+
+bool RunningStats::can_join(const Call& call) const {
+  using Key = c10::DispatchKey;
+  // The keys of an ordinary tensor, and of a thread that runs eagerly.
+  constexpr c10::DispatchKeySet kUnseen =
+      c10::DispatchKeySet{Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA} |
+      c10::default_included_set | c10::autocast_dispatch_keyset;
+  const auto has_a_type_of_the_call = [&](const Tensor& running) {
+    return running.scalar_type() == at::kFloat || running.scalar_type() == call.dtype;
+  };
+  if (call.form != Form::Batch || !has_a_type_of_the_call(mean) ||
+      !has_a_type_of_the_call(variance))
+    return false;
+  c10::DispatchKeySet keys =
+      c10::impl::tls_local_dispatch_key_set().included_ | mean.key_set() | variance.key_set();
+  for (const Tensor& operand : call.operands) {
+    if (operand.defined()) keys = keys | operand.key_set();
+  }
+  // The kernel goes on reading its operands after the update.
+  const auto is_written = [&](const Tensor& operand) {
+    return operand.defined() && (operand.is_alias_of(mean) || operand.is_alias_of(variance));
+  };
+  return (keys | kUnseen) == kUnseen && std::ranges::none_of(call.operands, is_written);
+}
+
+RunningUpdate RunningStats::describe(Layouts& layouts, const Tensor& stats) const {
+  const Types types = checked_types(*this, stats);
+  at::assert_no_internal_overlap(mean);
+  at::assert_no_internal_overlap(variance);
+  const auto n = static_cast<double>(count.expect_int());
+  return {types,
+          stats.size(0),
+          stats.size(1),
+          layouts.array(stats).data,
+          layouts.writable_array(mean),
+          layouts.writable_array(variance),
+          momentum,
+          n / (n - 1)};
+}
 
 void RunningStats::update(const Tensor& stats) const {
   handle<update_from_stats>("warpnorm::_update_running_stats")

@@ -3,6 +3,7 @@
 #include "ops/checks.h"
 #include "ops/layouts.h"
 #include "ops/plain.h"
+#include "ops/running_stats.h"
 #include "ops/runtime.h"
 
 namespace warpnorm::ops {
@@ -56,7 +57,12 @@ class ChannelGeometry final : public Geometry {
     Layouts layouts;
     const auto read = [&](const Tensor& tensor, Extent) { return layouts.array(tensor, format); };
     layouts.describe(args, call, launch, read, array_of);
+    if (call.running) {
+      args.running = call.running->describe(layouts, launch.stats);
+      args.running.types = args.types;  // Which have chosen the kernels.
+    }
     run_kernel(&Kernels::channels, launch.backward, args, input);
+    layouts.write_back();
   }
 
   Results plain(const Call& call, Types /*types*/, bool /*summed*/) const override {

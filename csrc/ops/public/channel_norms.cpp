@@ -34,6 +34,10 @@ Tensor normalise_channels(Call call, double momentum = 0) {
     running.update(norm);
     return norm.output;
   }
+  if (running.can_join(call)) {
+    call.running = &running;
+    return record_forward(call, /*keep_stats=*/false).output;
+  }
   const Results results = dispatch_forward(call, /*keep_stats=*/true);
   // Autograd hears of the write where it does in torch: from instance_norm, and not batch_norm,
   // since torch's own saves these tensors and must survive a second batch.
