@@ -1,8 +1,8 @@
 """Audits the machine code of the CUDA kernels. It needs no GPU.
 
 No kernel may spill, have a stack frame or use atomics. Those for aligned data must have several
-128-bit loads in flight at once, and write with 128-bit stores. On sm_90, the instructions that the
-main ops issue for each element must stay within their budgets: see instruction_counts.py.
+128-bit loads in flight at once, and write with 128-bit stores. On sm_90, the main ops' instructions
+and each kernel's serial waits on memory must stay within their budgets: see instruction_counts.py.
 """
 
 import argparse
@@ -62,17 +62,23 @@ def compiled(architecture: str) -> list[Kernel]:
 
 
 def over_budget(kernels: list[Kernel]) -> Iterator[str]:
-    """Prints the instruction counts, and yields a line for each that is too high."""
+    """Prints what each case costs, and yields a line for each figure that is too high."""
     import instruction_counts  # Only this needs torch and the host runner.
 
-    print(f"  {'instructions per bf16 element (budget)':<48}{'forward':>14}{'backward':>14}")
+    print("  instructions per bf16 element, and each kernel's serial waits on memory (budget)")
     for budget in instruction_counts.BUDGETS:
-        limits = {"forward": budget.forward, "backward": budget.backward}
-        counts = dict(zip(limits, instruction_counts.per_element(budget, kernels), strict=True))
-        cells = (f"{counts[name]:.1f} ({limit:.1f})".rjust(14) for name, limit in limits.items())
-        print(f"  {budget!s:<48}", *cells, sep="")
+        cost, limit = instruction_counts.cost_of(budget, kernels), budget.limit
+        figures = {
+            "forward": (cost.forward, limit.forward),
+            "backward": (cost.backward, limit.backward),
+            **{f"{name} waits": (n, limit.waits.get(name, 0)) for name, n in cost.waits.items()},
+        }
+        cells = (f"{name} {round(got, 1):g} ({most:g})" for name, (got, most) in figures.items())
+        print(f"  {budget}:", ", ".join(cells))
         yield from (
-            f"{budget} {name} is over budget" for name in limits if counts[name] > limits[name]
+            f"{budget} is over budget: {name}"
+            for name, (got, most) in figures.items()
+            if got > most
         )
 
 

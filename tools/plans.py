@@ -29,7 +29,7 @@ def bf16_case(op: str, shape: tuple[int, ...], layout: str = "contiguous") -> Un
 
 
 def launches_of(case: Untouched) -> tuple[list[Launch], list[Launch]]:
-    """Those of forward, as in training, and those of backward."""
+    """Those of forward, as in training, and those of backward, if the op has one."""
     forward = Workload.forward(case)
     with host_runner.load().serving(H100, sample=True) as launches:
         forward.bind(case.op.ours)()

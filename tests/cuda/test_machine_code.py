@@ -55,11 +55,18 @@ def test_the_machine_code_passes_its_audit(kernels):
 
 
 def test_a_count_above_its_budget_is_a_fault(kernels, monkeypatch):
-    budget = instruction_counts.Budget("swiglu", (1024, 4096), forward=10, backward=100)
+    limit = instruction_counts.Cost(forward=10, backward=100, waits={"pointwise_forward": 1})
+    budget = instruction_counts.Budget("swiglu", (1024, 4096), limit)
     monkeypatch.setattr(instruction_counts, "BUDGETS", [budget])
     assert list(machine_code.over_budget(list(kernels.values()))) == [
-        "swiglu 1024x4096 contiguous forward is over budget"
+        "swiglu 1024x4096 contiguous is over budget: forward",
+        "swiglu 1024x4096 contiguous is over budget: pointwise_backward waits",
     ]
+
+
+def test_every_kernel_has_a_budget_of_waits(kernels):
+    budgeted = {name for budget in instruction_counts.BUDGETS for name in budget.limit.waits}
+    assert budgeted == set(map(instruction_counts.family, kernels))
 
 
 def test_no_load_follows_the_reduction_of_a_held_row(kernels):
@@ -137,6 +144,18 @@ def test_the_audit_finds_each_fault(tmp_path):
         "lacks 128-bit loads in flight",
         "lacks 128-bit stores",
     ]
+
+
+CHAIN = """
+__global__ void chain_kernel(int* data) {
+  const int a = data[threadIdx.x], b = data[threadIdx.x + 64], c = data[threadIdx.x + 128];
+  data[threadIdx.x] = data[data[a + b + c]];
+}
+"""
+
+
+def test_loads_in_flight_together_are_one_wait_and_each_dependent_load_another(tmp_path):
+    assert listing.serial_waits(compile_kernel(CHAIN, tmp_path).instructions) == 3
 
 
 LOOP = """

@@ -3,6 +3,7 @@
 Whatever comes from memory or from floating point is unknown, and so is all that depends on it.
 """
 
+import functools
 import operator
 import re
 import struct
@@ -86,6 +87,7 @@ class Registers:
         return self[low] | self[high] << 32
 
     @staticmethod
+    @functools.cache
     def _span(register: str, words: int) -> list[str]:
         file = register.rstrip("0123456789")
         if words == 1 or file == register:
@@ -117,15 +119,19 @@ class Registers:
             else:
                 self._values.pop(target, None)
 
-    def _split(self, instruction: Instruction) -> tuple[list[str], tuple[str, ...]]:
+    @staticmethod
+    @functools.cache
+    def _split(instruction: Instruction) -> tuple[list[str], tuple[str, ...]]:
         """The registers and predicates that an instruction writes, and the operands it reads."""
         name, operands = instruction.name.removeprefix("U"), instruction.operands
         if name == "R2P":
-            return [f"P{i}" for i in range(7) if self[operands[2]] >> i & 1], operands[1:]
+            return [f"P{i}" for i in range(7) if int(operands[2], 16) >> i & 1], operands[1:]
         # A predicate that comes first is followed by another result. Carries follow their sum.
         count = (
             2 if PREDICATE.fullmatch(operands[0]) and name not in ("FCHK", "VOTE", "VOTEU") else 1
         )
+        if name == "B2R":  # A barrier's vote is the last operand.
+            return list(operands), ()
         while name in ("IADD3", "LEA", "IMAD") and PREDICATE.fullmatch(operands[count]):
             count += 1
         wide = re.search(
@@ -134,7 +140,7 @@ class Registers:
         words = 4 if "128" in instruction.modifiers else 2 if wide else 1
         if name in ("SHF", "MUFU") or instruction.opcode == "I2F.S64":
             words = 1
-        first = self._span(operands[0], 1 if PREDICATE.fullmatch(operands[0]) else words)
+        first = Registers._span(operands[0], 1 if PREDICATE.fullmatch(operands[0]) else words)
         return [*first, *operands[1:count]], operands[count:]
 
     # ---- Each takes the modifiers and the source operands, and returns the results in order ----
@@ -228,6 +234,10 @@ class Registers:
         return [min(values) if self[least] else max(values)]
 
     _viaddmnmx = _vimnmx
+
+    def _vimnmx3(self, modifiers: list[str], a: str, b: str, c: str, least: str) -> list[int]:
+        extend = int if "U32" in modifiers else _signed
+        return [(min if self[least] else max)(extend(self._word(each)) for each in (a, b, c))]
 
     def _p2r(self, _: list[str], _predicates: str, base: str, mask: str) -> list[int]:
         bits = sum(self[f"P{i}"] << i for i in range(7) if self[mask] >> i & 1)

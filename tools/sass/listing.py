@@ -63,6 +63,17 @@ def wide_loads_in_flight(instructions: Iterable[Instruction]) -> Iterator[int]:
         yield run
 
 
+def serial_waits(instructions: Iterable[Instruction]) -> int:
+    """The longest chain of global loads in which each goes out after a wait for the one before."""
+    waits, chains = 0, {}  # By scoreboard: the chain's length once its loads have arrived.
+    for instruction in instructions:
+        arrived = [board for board in chains if instruction.awaits >> board & 1]
+        waits = max([waits, *map(chains.pop, arrived)])
+        if instruction.name == "LDG":
+            chains[instruction.signals] = waits + 1
+    return waits
+
+
 def _search_path() -> str:
     """PATH, and then Triton's wheel, which has cuobjdump when a minimal toolkit does not."""
     triton = importlib.util.find_spec("triton")
