@@ -137,6 +137,18 @@ def writes_to_a_result_made_without_gradients(m, x, r):
     return y.add_(r)
 
 
+def reads_a_result_first_without_gradients(m, x, r):
+    y = rms(x.transpose(1, 2))
+    with torch.no_grad():
+        doubled = 2 * y
+    return y, doubled
+
+
+def writes_to_a_result_that_is_a_view(m, x, r):
+    y = F.instance_norm(x)
+    return y[:], y.mul_(2)
+
+
 def has_one_sample_with_channels_last(m, x, r):
     return rms(x[:1].contiguous(memory_format=torch.channels_last).unflatten(3, (4, 2)))
 
@@ -177,6 +189,8 @@ def broadcasts_its_halves(m, x, r):
         normalises_an_expanded_input,
         writes_through_a_view_of_the_result,
         writes_to_a_result_made_without_gradients,
+        reads_a_result_first_without_gradients,
+        writes_to_a_result_that_is_a_view,
         has_one_sample_with_channels_last,
         adds_by_an_old_signature,
         meets_the_limit,

@@ -25,7 +25,7 @@ from warpnorm._fusing.algebra import Unsupported
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import unfused_ops
-from warpnorm._fusing.layouts import hide_view, restore_layout
+from warpnorm._fusing.layouts import restore_layout, restore_view
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.patterns.gates import kind_of
 from warpnorm._fusing.preparing import prepare
@@ -94,7 +94,7 @@ def fuse(
     for node in filter(is_fused, graph.nodes):
         plan_copies(node, flow)
     for node in reversed([*graph.nodes]):  # The last of a chain of views comes first.
-        hide_view(node, flow)
+        restore_view(node, flow)
     fused = [node for node in graph.nodes if notes(node).is_from_pattern]
     for node in fused:
         if not any_layout(node):

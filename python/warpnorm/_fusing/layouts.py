@@ -17,13 +17,15 @@ from warpnorm._fusing.values import (
     example,
     hint,
     inverse,
+    is_float_tensor,
+    is_guess,
     lies_in_order,
     memory_order,
     same_sizes,
     storages_of,
     tensors_of,
 )
-from warpnorm._torch_internals import as_no_view, compiling_here
+from warpnorm._torch_internals import as_no_view, base_of, compiling_here
 
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
 _LIKE_THEIR_OPERAND = {*ELEMENTWISE, *RESHAPES, "cast", "clone", "dropout", "normalize", "rms_norm"}
@@ -90,10 +92,19 @@ def restore_layout(fused: Node) -> None:
         _pass_through(node, in_order, order)
 
 
-def hide_view(node: Node, flow: Dataflow) -> None:
-    """Autograd treats a write to a view differently, so a result that may meet one is none."""
-    if _is_private_view(node) and (flow.is_exposed(node) or flow.is_written_after(node, node)):
-        _pass_through(node, as_no_view)
+def restore_view(node: Node, flow: Dataflow) -> None:
+    """Autograd treats a write to a view differently. So a result is one where the original was."""
+    if not is_float_tensor(node):
+        return
+    was_view = notes(node).is_from_pattern and base_of(example(node)) is not example(node)
+    if not (was_view or _is_private_view(node)):
+        return
+    if flow.is_exposed(node) or flow.is_written_after(node, node):
+        _pass_through(node, _as_view if was_view else as_no_view)
+
+
+def _as_view(tensor: Tensor) -> Tensor:
+    return tensor[...]
 
 
 def _is_private_view(node: Any) -> bool:
@@ -109,7 +120,9 @@ def _is_private_view(node: Any) -> bool:
 
 
 def _pass_through(node: Node, function: Callable[..., Tensor], *args: Any) -> None:
-    with node.graph.inserting_before(min(node.users, default=node.next)):
+    # At once, before any change of mode. But `patch`, which has none, may yet move a guess.
+    place = min(node.users, default=node.next) if is_guess(node) else node.next
+    with node.graph.inserting_before(place):
         result = node.graph.call_function(function, (node, *args))
     result.meta["example_value"], notes(result).original = example(node), notes(node).original
     node.replace_all_uses_with(result, lambda user: user is not result)
