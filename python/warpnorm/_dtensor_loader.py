@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from warpnorm._torch_internals import key_compile_caches, never_compiled, private_ops
+from warpnorm._torch_internals import key_compile_caches, never_compiled
 
 _library = torch.library.Library("warpnorm", "FRAGMENT")
 
@@ -25,6 +25,6 @@ def _load_and_call(kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_on_first_use() -> None:
-    for name in private_ops():
-        kernel = partial(_load_and_call, torch.library.get_kernel(name, "Python"))
+    for name in ("_fused", "_fused_backward", "_update_running_stats"):
+        kernel = partial(_load_and_call, torch.library.get_kernel(f"warpnorm::{name}", "Python"))
         _library.impl(name, kernel, "Python", with_keyset=True)

@@ -29,12 +29,6 @@ from warpnorm._native import fingerprint
 # ---- Ops ----
 
 
-def private_ops() -> list[str]:
-    """The names of warpnorm's. `torch.ops` lists only those that have been looked up."""
-    names = torch._C._dispatch_get_all_op_names()
-    return [name for name in names if name.startswith("warpnorm::_")]
-
-
 def parameters_of(op: Any) -> list[torch.Argument]:
     """An op's schema has no public accessor."""
     return op._schema.arguments
