@@ -57,7 +57,7 @@ def test_another_option_is_not_served(is_served):
     assert served == [False, False, True]
 
 
-@pytest.mark.parametrize("file", ["lib/libwarpnorm.so", "_build.json", "nn/norms.py"])
+@pytest.mark.parametrize("file", ["lib/libwarpnorm.so", "_build.json", "nn/row_norms.py"])
 def test_a_build_is_told_by_its_library_its_record_and_its_code(tmp_path, monkeypatch, file):
     assert (_native.PACKAGE / file).exists()
     monkeypatch.setattr(_native, "PACKAGE", tmp_path)
