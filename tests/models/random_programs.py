@@ -83,6 +83,7 @@ CHANNEL_NORMS = [
     "x * m.weight.view(6, 1, 1) + m.bias.view(6, 1, 1)",
 ]
 ACTIVATIONS = ["m.silu({})", "m.silu_({})", "m.gelu({})", "m.relu_({})", "F.silu({})", "{}.relu()"]
+ACTIVATIONS += ["F.hardswish({})", "F.relu6({}, True)"]
 PROJECTIONS = ["m.linear", "m.tied", "m.conv", "m.identity", "m.doubler", "m.drop"]
 SUMS = ["h = {0} + other", "h = other + {0}", "h = {0} * 1\nh += other", "h = {0}.add(2, other)"]
 

@@ -29,7 +29,7 @@ from warpnorm._torch_internals import compiling_here
 _ACTIVATIONS = ("input", "residual", "gate", "up", "scale", "shift")
 _SUMS = (functional.add_layer_norm, functional.add_rms_norm)  # They save the sum, not its terms.
 _CURVED = {"pow", "square", "erf", "glu", "clamp", "clamp_min", "clamp_max"}
-_CURVED |= {"var", "std", "var_mean", "norm", "vector_norm", "normalize"}
+_CURVED |= {"var", "std", "var_mean", "norm", "vector_norm", "normalize", "hardswish", "relu6"}
 _CURVED |= {kind for kind in TORCH_KINDS if KINDS[kind].gains_alone}
 
 
