@@ -127,7 +127,9 @@ def as_no_view(tensor: Tensor) -> Tensor:
 
     `detach` would cut the gradient, and `_unsafe_view` changes the strides of dimensions of size 1.
     """
-    if compiling_here() or tensor._base is None:
+    if compiling_here():
+        return torch.ops.aten.alias.default(tensor)  # The backend turns it back.
+    if tensor._base is None:
         return tensor
     with torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING):
         return tensor[...]

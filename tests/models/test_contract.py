@@ -149,6 +149,11 @@ def writes_to_a_result_that_is_a_view(m, x, r):
     return y[:], y.mul_(2)
 
 
+def writes_to_a_view_of_its_own_making(m, x, r):
+    y = F.layer_norm(x, [WIDTH]).permute(1, 0, 2, 3)
+    return y[:], y.mul_(2)
+
+
 def has_one_sample_with_channels_last(m, x, r):
     return rms(x[:1].contiguous(memory_format=torch.channels_last).unflatten(3, (4, 2)))
 
@@ -191,6 +196,7 @@ def broadcasts_its_halves(m, x, r):
         writes_to_a_result_made_without_gradients,
         reads_a_result_first_without_gradients,
         writes_to_a_result_that_is_a_view,
+        writes_to_a_view_of_its_own_making,
         has_one_sample_with_channels_last,
         adds_by_an_old_signature,
         meets_the_limit,

@@ -94,26 +94,27 @@ def restore_layout(fused: Node) -> None:
 
 def restore_view(node: Node, flow: Dataflow) -> None:
     """Autograd treats a write to a view differently. So a result is one where the original was."""
-    if not is_float_tensor(node):
-        return
-    was_view = notes(node).is_from_pattern and base_of(example(node)) is not example(node)
-    if not (was_view or _is_private_view(node)):
-        return
-    if flow.is_exposed(node) or flow.is_written_after(node, node):
-        _pass_through(node, _as_view if was_view else as_no_view)
+    op = op_of(node)
+    if op and op.name == "alias" and _is_only_view_of_a_result(node):
+        node.target = as_no_view  # As it was, before Dynamo traced a patched module.
+    elif is_float_tensor(node) and (flow.is_exposed(node) or flow.is_written_after(node, node)):
+        was_view = base_of(example(node)) is not example(node)  # The fake is the original's.
+        if notes(node).is_from_pattern and (was_view or node.target in _MAY_RETURN_VIEWS):
+            _pass_through(node, _as_view if was_view else as_no_view)
+        elif op and op.name == "permute" and not was_view and _is_only_view_of_a_result(node):
+            _pass_through(node, as_no_view)
 
 
 def _as_view(tensor: Tensor) -> Tensor:
     return tensor[...]
 
 
-def _is_private_view(node: Any) -> bool:
-    """Whether it may be a view of a fused op's first result, which nothing else reads."""
-    if is_fused(node):
-        return node.target in _MAY_RETURN_VIEWS
-    if not (op := op_of(node)) or op.name != "permute":
-        return False
-    while op and op.name in ("permute", "contiguous") and only_reader(op.input):
+def _is_only_view_of_a_result(node: Any) -> bool:
+    """Whether it comes from a fused op's first result, which nothing else reads."""
+    op = op_of(node)
+    while op and op.name in ("permute", "contiguous", "alias"):
+        if not only_reader(op.input):
+            return False
         op = op_of(node := op.input)
     is_first = op and op.name == "getitem" and op.args[1] == 0
     return is_fused(op.input if op and is_first else node)

@@ -145,7 +145,9 @@ class Rewrite:
                 arguments = map_aggregate(self.arguments, self._value)
                 with torch.no_grad():
                     results = function(**arguments)
-                wanted[0] = wanted[0].permute(fusion.order) if fusion.order else wanted[0]
+                if fusion.order:  # Detached, since the op's result is no view.
+                    turned = wanted[0].permute(fusion.order).detach()
+                    wanted[0] = turned.requires_grad_(wanted[0].requires_grad)
         except Exception as error:
             raise Declined(f"is refused by the op ({str(error).splitlines()[0]})") from None
         results = [results] if isinstance(results, Tensor) else list(results)
