@@ -71,7 +71,7 @@ def test_a_replayed_backward_has_the_mask_of_its_own_forward(used):
         assert (found[outputs[1] != 0] != 0).float().mean() > 0.99
 
 
-def test_a_captured_graph_quantises_new_values():
+def test_a_captured_graph_quantizes_new_values():
     source, call = (QUANTIZED.call(device="cuda", seed=seed) for seed in (0, 1))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -65,7 +65,8 @@ def wide_loads_in_flight(instructions: Iterable[Instruction]) -> Iterator[int]:
 
 def serial_waits(instructions: Iterable[Instruction]) -> int:
     """The longest chain of global loads in which each goes out after a wait for the one before."""
-    waits, chains = 0, {}  # By scoreboard: the chain's length once its loads have arrived.
+    waits = 0
+    chains: dict[int, int] = {}  # By scoreboard: the chain's length once its loads have arrived.
     for instruction in instructions:
         arrived = [board for board in chains if instruction.awaits >> board & 1]
         waits = max([waits, *map(chains.pop, arrived)])
