@@ -104,11 +104,14 @@ struct Binding {
   }
 };
 
-PyObject* as_python(c10::ArrayRef<IValue> results) {
-  if (results.size() == 1 && results[0].isTensor()) return THPVariable_Wrap(results[0].toTensor());
-  if (results.size() == 1 && results[0].isList()) return as_python(results[0].toListRef());
+// Results are moved, since a second reference in C++ would have torch take one in Python too.
+PyObject* as_python(torch::jit::Stack& results) {
+  if (results[0].isList()) results = results[0].toListRef().vec();
+  const auto wrap = [&](size_t i) { return THPVariable_Wrap(std::move(results[i]).toTensor()); };
+  if (results.size() == 1) return wrap(0);
   pybind11::tuple tuple(results.size());
-  for (size_t i = 0; i < results.size(); ++i) tuple[i] = results[i].toTensor();
+  for (size_t i = 0; i < results.size(); ++i)
+    tuple[i] = pybind11::reinterpret_steal<pybind11::object>(wrap(i));
   return tuple.release().ptr();
 }
 
@@ -118,21 +121,19 @@ PyObject* invoke(PyObject* capsule, PyObject* const* objects, Py_ssize_t count) 
   const std::vector<Parameter>& parameters = binding.parameters;
   TORCH_CHECK_TYPE(count == std::ssize(parameters), "warpnorm: expected ", parameters.size(),
                    " arguments");
-  torch::jit::Stack stack;
-  stack.reserve(count);
+  torch::jit::Stack stack(count);
   // The call drops its arguments. If those were C++'s last references, each would take the GIL.
   c10::SmallVector<at::Tensor, 6> held;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    if (parameters[i].optional && objects[i] == Py_None) {
-      stack.emplace_back();
-      continue;
-    }
-    const IValue& argument = stack.emplace_back(parameters[i].read(objects[i]));
+    if (parameters[i].optional && objects[i] == Py_None) continue;
+    const IValue& argument = stack[i] = parameters[i].read(objects[i]);
     if (argument.isNone()) binding.refuse(i, objects[i]);
     if (argument.isTensor()) held.push_back(argument.toTensor());
   }
   {
-    const pybind11::gil_scoped_release released;
+    // Without the GIL. pybind's guard would look up its own state each time.
+    const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(),
+                                                                            PyEval_RestoreThread);
     binding.op.callBoxed(stack);
   }
   return as_python(stack);

@@ -54,7 +54,7 @@ OptionalGradients fused_backward(Name step, const Tensor& input, Maybe a, Maybe 
                                  at::ArrayRef<double> options, ScalarType dtype, Wanted wanted) {
   const Call call = any_call(
       step,
-      {input, value(a), value(b), value(c), value(d), value({}), grad_output, value(grad_summed)},
+      {input, value(a), value(b), value(c), value(d), kAbsent, grad_output, value(grad_summed)},
       form, std::move(size), activation, eps, options, dtype);
   return std::apply([](auto... each) { return OptionalGradients(optional(std::move(each))...); },
                     backward(call, value(stats), wanted));

@@ -21,9 +21,11 @@ using Shape = c10::SymIntArrayRef;
 using Pair = std::tuple<Tensor, Tensor>;
 
 // Within this layer, an absent tensor is an undefined one.
-inline const Tensor& value(const OptionalTensor& tensor) {
-  static const Tensor absent;
-  return tensor ? *tensor : absent;
+inline const Tensor
+    kAbsent;  // NOLINT(bugprone-throwing-static-initialization): it allocates nothing
+
+C10_ALWAYS_INLINE const Tensor& value(const OptionalTensor& tensor) {
+  return tensor ? *tensor : kAbsent;
 }
 
 template <typename T>

@@ -1,14 +1,19 @@
-// See private.cpp.
+// torch's headers take longer to compile than any file of ours, so the files share one unit.
 // NOLINTBEGIN(bugprone-suspicious-include)
+#include "cpu/select.cpp"
 #include "ops/allocation.cpp"
+#include "ops/autograd.cpp"
 #include "ops/checks.cpp"
+#include "ops/dispatch.cpp"
 #include "ops/families/channels.cpp"
 #include "ops/families/channels_first.cpp"
 #include "ops/families/pointwise.cpp"
 #include "ops/families/rows.cpp"
+#include "ops/fused.cpp"
 #include "ops/layouts.cpp"
 #include "ops/nested.cpp"
 #include "ops/plain.cpp"
+#include "ops/private_ops.cpp"
 #include "ops/public/activations.cpp"
 #include "ops/public/channel_norms.cpp"
 #include "ops/public/channels_first_norms.cpp"
@@ -16,4 +21,7 @@
 #include "ops/public/modulated_norms.cpp"
 #include "ops/public/quantized_norm.cpp"
 #include "ops/public/row_norms.cpp"
+#include "ops/running_stats.cpp"
+#include "ops/runtime.cpp"
+#include "ops/stored_ops.cpp"
 // NOLINTEND(bugprone-suspicious-include)
