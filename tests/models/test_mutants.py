@@ -97,7 +97,8 @@ def assert_same(module, twin):
     try:
         want = gradients(expected, module)
     except RuntimeError as error:
-        assert "inplace operation" in str(error)  # The mutant itself has no gradient.
+        # The mutant itself has no gradient. torch's BatchNorm takes a 2-D weight in forward only.
+        assert re.search("inplace operation|expected 1 dims", str(error))
         return
     torch.testing.assert_close(gradients(got, twin), want, rtol=1e-7, atol=1e-7)
 
