@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from itertools import accumulate
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -46,6 +47,12 @@ def memory_of(function):
 
 def bytes_kept(function):
     return memory_of(function)[0]
+
+
+def cuda_autocast():
+    """For fake tensors. Made without a GPU, it would turn itself off."""
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda: True):
+        return torch.autocast("cuda", torch.bfloat16)
 
 
 def randomised(module):

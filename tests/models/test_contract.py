@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 import torch
-from model_support import assert_all_near, fused_calls, randomised
+from model_support import assert_all_near, cuda_autocast, fused_calls, randomised
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx import symbolic_trace
@@ -30,9 +30,10 @@ def module_of(forward):
 
 
 def fused(module, route, **settings):
-    if route == "backend":
-        return torch.compile(module, backend="warpnorm", fullgraph=True, **settings)
-    warpnorm.patch(module)
+    if route != "backend":
+        warpnorm.patch(module)
+    if route != "patch":
+        module.compile(backend="warpnorm", fullgraph=True, **settings)
     return module
 
 
@@ -227,6 +228,11 @@ def test_the_caller_may_overwrite_an_input_that_the_original_did_not_save(route,
     assert "rms_norm" in log() if route == "backend" else fused_calls(twin, x) == 1
 
 
+def test_the_same_holds_for_a_patched_module_under_the_backend():
+    x = torch.randn(64, WIDTH).bfloat16()
+    assert_same(llama_norm, "both", x, afterwards=lambda x: x.detach().add_(1))
+
+
 def test_a_result_that_is_turned_back_is_still_made_again():
     norm, linear = module_of(lambda m, x: rms(x, 1) * m.weight[:, None]), nn.Linear(WIDTH, 4)
     x = torch.randn(64, WIDTH, 32, requires_grad=True).mT.contiguous().mT
@@ -273,13 +279,11 @@ def with_fakes(function, *inputs):
     return interpreter.graph
 
 
-def test_t5s_gate_is_fused_under_cuda_autocast(monkeypatch):
+def test_t5s_gate_is_fused_under_cuda_autocast():
     def gate(x, up):
         return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x.pow(3)))) * up
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # Or autocast turns itself off.
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
-    with FakeTensorMode(), torch.autocast("cuda", torch.bfloat16):
+    with FakeTensorMode(), cuda_autocast():
         x, up = (torch.empty(3, WIDTH, device="cuda", dtype=torch.bfloat16) for _ in range(2))
         graph = with_fakes(gate, x, up)
     (node,) = fuse(graph, without=()).fused

@@ -4,7 +4,13 @@ import copy
 
 import pytest
 import torch
-from model_support import assert_all_near, assert_near, fused_calls, with_patched_copy
+from model_support import (
+    assert_all_near,
+    assert_near,
+    cuda_autocast,
+    fused_calls,
+    with_patched_copy,
+)
 from test_patch_recognition import WIDTH, leaf, llama, mlp, rms
 from test_patterns import Adaptive
 from torch import nn
@@ -295,12 +301,10 @@ def test_where_the_first_call_was_made_decides_nothing(first_call):
     assert fused_calls(norm, x) == 1
 
 
-def test_a_norm_that_casts_its_own_arguments_is_fused_under_cuda_autocast(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # Or autocast turns itself off.
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+def test_a_norm_that_casts_its_own_arguments_is_fused_under_cuda_autocast():
     with FakeTensorMode(), torch.no_grad():
         norm, x = NemotronLayerNorm1P(8, device="cuda"), torch.empty(2, 3, 8, device="cuda")
-        with torch.autocast("cuda", torch.bfloat16):
+        with cuda_autocast():
             dtype = norm(x).dtype
             warpnorm.patch(norm)
             assert fused_calls(norm, x) == 1

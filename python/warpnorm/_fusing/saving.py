@@ -45,8 +45,8 @@ def saved_by(merged: Iterable[Node]) -> dict[int | None, Saved]:
 
 
 def _when(node: Node, operand: Node, merged: set[Node]) -> Saved:
-    if is_fused(node):  # The user's own call, or that of a patched module.
-        return Saved.WITH_GRADIENTS
+    if is_fused(node):  # Marked, it is a patched module's, and stands for code that is not here.
+        return Saved.NEVER if "recompute" in node.meta else Saved.WITH_GRADIENTS
     op = op_of(node)
     if op is None or op.in_place or notes(node).reads_as:
         return Saved.NEVER
