@@ -222,6 +222,14 @@ def test_features_made_under_inference_mode_train_a_norm(route, log):
 
 
 @routes
+def test_features_made_under_inference_mode_train_a_modulation(route):
+    with torch.inference_mode():
+        features = torch.randn(64, WIDTH)
+    scale = torch.randn(64, WIDTH)
+    assert_same(lambda m, x, scale: F.layer_norm(x, [WIDTH]) * (1 + scale), route, features, scale)
+
+
+@routes
 def test_the_caller_may_overwrite_an_input_that_the_original_did_not_save(route, log):
     x = torch.randn(64, WIDTH).bfloat16()
     twin = assert_same(llama_norm, route, x, afterwards=lambda x: x.detach().add_(1))

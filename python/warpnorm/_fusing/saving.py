@@ -75,13 +75,15 @@ def plan_copies(node: Node, flow: Dataflow) -> None:
     operands = {key: x for key, x in node.kwargs.items() if isinstance(x, Node) and tensors_of(x)}
     # With one operand, the op saves nothing unless that one needs a gradient.
     enough = Saved.ALWAYS if len(operands) > 1 else Saved.WITH_GRADIENTS
+    # A norm that needs no gradient saves nothing, though a scale or a shortcut after it needs one.
+    most = Saved.WITH_GRADIENTS if len(operands.keys() & _ACTIVATIONS) > 1 else Saved.ALWAYS
     for key, operand in operands.items():
         if key in STATISTICS or (node.target in _SUMS and key in ("input", "residual")):
             continue
         if flow.is_written_after(operand, node):
             notes(node).copies[key] = Saved.NEVER
         elif key in _ACTIVATIONS and flow.is_exposed(operand) and not _a_layer_saves(operand):
-            when = min(saved.get(storage, Saved.NEVER) for storage in storages_of(operand))
+            when = min(most, *(saved.get(each, Saved.NEVER) for each in storages_of(operand)))
             if when < enough:
                 notes(node).copies[key] = when
 
