@@ -241,6 +241,14 @@ def test_the_same_holds_for_a_patched_module_under_the_backend():
     assert_same(llama_norm, "both", x, afterwards=lambda x: x.detach().add_(1))
 
 
+def test_the_copy_of_an_expanded_input_changes_no_stride():
+    def forward(m, x):
+        return F.silu(F.instance_norm(x[:1].expand_as(x), weight=m.weight))
+
+    x = torch.randn(2, WIDTH, 3, 5).contiguous(memory_format=torch.channels_last)
+    assert_same(forward, "backend", x)
+
+
 def test_a_result_that_is_turned_back_is_still_made_again():
     norm, linear = module_of(lambda m, x: rms(x, 1) * m.weight[:, None]), nn.Linear(WIDTH, 4)
     x = torch.randn(64, WIDTH, 32, requires_grad=True).mT.contiguous().mT

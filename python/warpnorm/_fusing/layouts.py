@@ -79,7 +79,10 @@ def _follows_its_operand(node: Node) -> bool:
 
 
 def restore_layout(fused: Node) -> None:
-    if fused.target is functional.group_norm and example(fused).is_cpu:
+    # The copy of an expanded operand is dense, and so may have a format where that had none.
+    copied = (example(fused.kwargs[key]) for key in notes(fused).copies)
+    gains_format = any(map(_is_expanded, copied))
+    if fused.target is functional.group_norm and example(fused).is_cpu and not gains_format:
         return  # It keeps the format as torch's kernel does, though not all of torch's fakes do.
     orders = notes(fused).own_orders
     # Several results are read through a node each.
@@ -87,9 +90,8 @@ def restore_layout(fused: Node) -> None:
         own = orders[0 if node is fused else node.args[1]]  # type: ignore[index]
         order, readers = memory_order(example(node)), list(node.users)
         is_sure = order == own and (order == sorted(order) or fused.target in _AS_TORCH_DOES)
-        if is_sure or all(_would_convert_to(own, reader) for reader in readers):
-            continue
-        _pass_through(node, in_order, order)
+        if gains_format or not (is_sure or all(_would_convert_to(own, x) for x in readers)):
+            _pass_through(node, in_order, order)
 
 
 def restore_view(node: Node, flow: Dataflow) -> None:
