@@ -263,6 +263,10 @@ class _Writer:
     def add(self, line):
         """Whether the line runs, and gives values of a size that can be compared."""
         before = dict(self.names)
+        # Stock GroupNorm's backward crashes the process on channels-last input with no gradient.
+        x = (call := re.search(r"(?:group_norm|m\.gn)\((\w+)", line)) and before.get(call[1])
+        if torch.is_tensor(x) and not x.requires_grad and not x.is_contiguous():
+            return False
         try:
             with self.program.context():
                 exec(line, self.names)
