@@ -7,7 +7,7 @@
 namespace warpnorm {
 
 // Kernels are organised by the shape of their reduction.
-enum class Family : uint8_t { Rows, ChannelsFirst, Channels, Pointwise };
+enum class Family : uint8_t { Rows, ChannelsFirst, Channels, Pointwise, Rotary };
 
 // A step numbers its operands from kInput up, those with a gradient first.
 inline constexpr int kInput = 0, kGradients = 5, kOperands = 6;
@@ -128,6 +128,20 @@ struct PointwiseArguments : Arguments {
   int64_t width = 0;
   // The input and its gradient have rows of twice the width, and alternate with their partner's.
   bool paired = false;
+};
+
+// ---- Rotary: rotary embedding, alone or after an RMSNorm of each row ----
+
+// All operands that have rows number them alike: their `sizes` are the same, and not zero. There
+// are no stats. Backward is RotaryNorm's alone, and leaves out the gradients of cos and sin.
+struct RotaryArguments : Arguments {
+  int64_t rows = 0;
+  int64_t width = 0;
+  int64_t angles = 0;  // The width of cos and sin, which is even. At zero they have no data.
+  Number inverse_width;
+  bool interleaved = false;  // Whether a pair is neighbours, rather than half the angles apart.
+  // The weight's gradient is [heads][width], and each head has an equal run of the rows.
+  int64_t heads = 1;
 };
 
 }  // namespace warpnorm

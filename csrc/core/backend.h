@@ -38,6 +38,7 @@ struct Kernels {
   KernelPair<ChannelArguments> channels;
   KernelPair<PointwiseArguments> pointwise;
   void (*running_update)(const RunningUpdate&, Runtime&);
+  KernelPair<RotaryArguments> rotary;
 };
 
 namespace cuda {

@@ -31,6 +31,7 @@ enum class Extent : uint8_t {
   Sample,  // Each column of each sample, which is a set of rows.
   Column,  // Each column, or channel.
   Key,     // One integer that seeds the call's random numbers.
+  Angle,   // Each of the first columns. Rows share them by broadcasting, in any way.
 };
 
 // Contiguous elements, aligned to one element only. An absent operand has no data.

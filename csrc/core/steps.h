@@ -8,12 +8,13 @@
 #include "core/steps/pointwise.h"
 #include "core/steps/quantization.h"
 #include "core/steps/residual.h"
+#include "core/steps/rotary.h"
 
 namespace warpnorm {
 
-using Steps =
-    List<RowNorm, DropoutNorm, GateLastNorm, GateFirstNorm, ModulatedNorm, QuantizedNorm,
-         ChannelsFirstNorm, ChannelNorm, BiasedActivation, GatedActivation, ClampedActivation>;
+using Steps = List<RowNorm, DropoutNorm, GateLastNorm, GateFirstNorm, ModulatedNorm, QuantizedNorm,
+                   ChannelsFirstNorm, ChannelNorm, BiasedActivation, GatedActivation,
+                   ClampedActivation, Rotary, RotaryNorm>;
 
 // Calls f with the step at that place in the list, which is of the given family.
 template <Family Of, typename F, typename... All>

@@ -88,9 +88,10 @@ class ColumnSums {
     }
   }
 
-  // Writes the block's totals to partials[set][row_block]. Every thread must call it.
-  template <typename Operands, int MaxPacks>
-  WARPNORM_DEVICE void write(Operands operands, const Tile<F, MaxPacks>& tile, Acc* partials,
+  // Writes the block's totals to partials[set][row_block]. Every thread must call it. `tile` says
+  // which packs the thread `has`, and the `column` of each.
+  template <typename Operands, typename AnyTile>
+  WARPNORM_DEVICE void write(Operands operands, const AnyTile& tile, Acc* partials,
                              int64_t row_block, int64_t width) const {
     for_each_shared_gradient(operands, plan_.sets, [&](int, int set) {
       Acc* row = partials + (set * plan_.row_blocks + row_block) * width;
