@@ -315,9 +315,22 @@ def on_fake_tensors_only() -> Iterator[None]:
         yield
 
 
-def compile_with_inductor(module: GraphModule, inputs: list[Any]) -> Any:
+def inductor_option_names() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """What `torch.compile` makes of these for Inductor. It also refuses bad ones."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def compile_with_inductor(module: GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
     """A backend cannot hand its graph to another by name."""
-    return torch._dynamo.lookup_backend("inductor")(module, inputs)
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=settings)
 
 
 def marked_dims(value: Any) -> set[int]:

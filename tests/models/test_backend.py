@@ -318,7 +318,9 @@ def test_the_log_says_what_was_left_and_why(log):
             r"unknown option 'inducter'.*\['inductor', 'recompute', 'dropout'\]",
         ),
         ({"options": {"recompute": "no"}}, "'recompute' must be True or False, but is 'no'"),
-        ({"mode": "max-autotune"}, "mode='max-autotune' is Inductor's"),
+        ({"mode": "fastest"}, "Unrecognized mode=fastest"),
+        ({"options": {"freezing": "yes"}}, "Unexpected type of attr freezing"),
+        ({"options": {"inductor": False, "freezing": True}}, "'freezing' is Inductor's"),
     ],
 )
 def test_a_bad_option_is_an_error_that_names_it(settings, message):

@@ -11,15 +11,14 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from warpnorm import _recomputing, functional
-from warpnorm._fusing import fuse, runnable
+from warpnorm._fusing import Outcome, fuse, runnable
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import describe
+from warpnorm._fusing.options import Options, parse
 from warpnorm._fusing.patterns import channels, rows
 from warpnorm._fusing.spellings import is_fused
 from warpnorm._fusing.values import example, symbols_in
 from warpnorm._torch_internals import checkpoint_context, compile_with_inductor, marked_dims
-
-OPTIONS = {"inductor": False, "recompute": False, "dropout": False}
 
 log = logging.getLogger("warpnorm")
 
@@ -31,31 +30,38 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    inductor, recompute, dropout = _settings(options or {}, mode)
-    graphs = list(dict.fromkeys(_graphs(module)))
-    without = [] if dropout else [rows.dropout_add_then_norm]
+    settings = parse(mode, options or {})
+    _log(fuse_graphs(module, inputs, settings))
+    for each in dict.fromkeys(_graphs(module)):
+        if settings.inductor is None:
+            _prepare_to_run(each)
+        else:
+            _prepare_for_inductor(each, settings.recompute)
+        each.recompile()
+    if settings.inductor is not None:
+        return compile_with_inductor(module, inputs, settings.inductor)
+    return _recomputing.recompute()(module.forward) if settings.recompute else module.forward
+
+
+def fuse_graphs(module: GraphModule, inputs: list[Any], settings: Options) -> list[Outcome]:
+    """Rewrites Dynamo's graph, and those within it."""
+    without = [] if settings.dropout else [rows.dropout_add_then_norm]
     # Inductor can only recompute a whole op, and would redo every sum of the residual stream.
-    if inductor and recompute:
+    if settings.inductor is not None and settings.recompute:
         without = [rows.add_then_norm, rows.dropout_add_then_norm]
-    also = [channels.block_end] if recompute else []
+    also = [channels.block_end] if settings.recompute else []
     veto = partial(_keep_dynamic, _marked_sizes(module, inputs))
-    outcomes = [fuse(each.graph, without=without, also=also, veto=veto) for each in graphs]
+    graphs = dict.fromkeys(_graphs(module))
+    return [fuse(each.graph, without=without, also=also, veto=veto) for each in graphs]
+
+
+def _log(outcomes: list[Outcome]) -> None:
     nodes = (node for outcome in outcomes for node in outcome.fused)
     fused = Counter(describe(node) for node in nodes if node.target is not channels.end_block)
     left = Counter(entry for outcome in outcomes for entry in outcome.unfused)
     log.info("fused %s", ", ".join(f"{n} x ({name})" for name, n in fused.items()) or "nothing")
     for (name, reason), count in left.items():
         log.info("left %d x %s: it %s", count, name, reason)
-
-    for each in graphs:
-        if inductor:
-            _prepare_for_inductor(each, recompute)
-        else:
-            _prepare_to_run(each)
-        each.recompile()
-    if inductor:
-        return compile_with_inductor(module, inputs)
-    return _recomputing.recompute()(module.forward) if recompute else module.forward
 
 
 def _marked_sizes(module: GraphModule, inputs: list[Any]) -> set[Any]:
@@ -82,17 +88,6 @@ def _graphs(module: GraphModule) -> Iterator[GraphModule]:
         }:
             body = getattr(module, str(node.target))
             yield from _graphs(body) if isinstance(body, GraphModule) else ()
-
-
-def _settings(options: dict[str, Any], mode: str | None) -> tuple[bool, ...]:
-    for name, value in options.items():
-        if name not in OPTIONS:
-            raise ValueError(f"warpnorm: unknown option {name!r}; the options are {list(OPTIONS)}")
-        if value not in (False, True):
-            raise ValueError(f"warpnorm: option {name!r} must be True or False, but is {value!r}")
-    if mode is not None:
-        raise ValueError(f"warpnorm: mode={mode!r} is Inductor's; the options are {list(OPTIONS)}")
-    return tuple((OPTIONS | options).values())
 
 
 def _prepare_to_run(module: GraphModule) -> None:
