@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from warpnorm._torch_internals import FakeTensor
+from warpnorm._torch_internals import FakeTensor, parameters_of
 
 ORDINARY_TYPES = (Tensor, nn.Parameter, FakeTensor)  # torch.export traces with the last.
 
@@ -40,3 +40,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, (tuple, list, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors that an op's schema says it writes to, as a dispatch mode gets them."""
+    parameters = parameters_of(op)
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    return list(tensors_in([given.get(each.name) for each in parameters if each.is_write]))

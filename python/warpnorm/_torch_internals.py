@@ -3,15 +3,21 @@
 Each says why nothing public serves. When a new torch breaks something, look here first.
 """
 
+import gc
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# A dispatch mode also gets these, such as `cond`, which have no schema.
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 
 # Dynamo's graphs carry fake tensors, and nothing else has a real tensor's device and no memory.
 from torch._subclasses import FakeTensor as FakeTensor
@@ -296,6 +302,57 @@ def nodes_of_current_module(context: Any) -> Iterator[Node]:
                 return
             if own == path:
                 yield node
+
+
+def module_ids_of(node: Node) -> list[int]:
+    """The `id` of each module in whose call Dynamo made the node, from the outermost."""
+    keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack", ()))
+    return [int(key) for key in keys if key.isdigit()]
+
+
+def modules_being_called() -> Iterator[nn.Module]:
+    """On this thread, from the innermost. Hooks could tell too, but Dynamo would trace them."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "_call_impl":
+            yield frame.f_locals.get("self")
+
+
+@contextmanager
+def fresh_dynamo() -> Iterator[list[tuple[str, Any]]]:
+    """Within the block Dynamo knows nothing of earlier compiles, and after it nothing of these.
+
+    It keeps its graphs, their count and its verdicts on each code object, and `reset` would lose
+    them all. So the functions that it has met run on copies of their code meanwhile. Yields a list
+    that gets the reason and the user's stack of each graph break, when the block ends.
+    """
+    from torch._dynamo import convert_frame, pgo, reset_code, trace_rules, utils
+
+    met, sizes, count = convert_frame.input_codes, pgo._CODE_STATE, len(utils.graph_break_reasons)
+    codes = [code for ref in met.seen if (code := ref()) and not trace_rules.check(code)]
+    functions = [each for each in gc.get_referrers(*codes) if type(each) is FunctionType]
+    originals = {function: function.__code__ for function in functions}
+    convert_frame.input_codes = convert_frame.Tracker()
+    pgo._CODE_STATE = defaultdict(pgo.CodeState)  # From the sizes in it, Dynamo makes some dynamic.
+    breaks: list[tuple[str, Any]] = []
+    try:
+        for function, code in originals.items():
+            function.__code__ = _copy_of_code(code)
+        yield breaks
+    finally:
+        for function, code in originals.items():
+            function.__code__ = code
+        for ref in convert_frame.input_codes.seen:
+            if (new := ref()) and new not in met:
+                reset_code(new)
+        convert_frame.input_codes, pgo._CODE_STATE = met, sizes
+        breaks += ((each.reason, each.user_stack) for each in utils.graph_break_reasons[count:])
+        del utils.graph_break_reasons[count:]
+
+
+def _copy_of_code(code: CodeType) -> CodeType:
+    inner = (_copy_of_code(x) if isinstance(x, CodeType) else x for x in code.co_consts)
+    return code.replace(co_consts=tuple(inner))
 
 
 def rename(node: Node, name: str) -> None:

@@ -20,8 +20,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from warpnorm._folding.norms import Norm
-from warpnorm._tensors import memory_of, tensors_in
-from warpnorm._torch_internals import TorchDispatchMode, parameters_of, to_copy
+from warpnorm._tensors import memory_of, tensors_in, written_by
+from warpnorm._torch_internals import TorchDispatchMode, to_copy
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, to_copy)
@@ -118,7 +118,7 @@ class Readers(TorchDispatchMode):
         with self:
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        written = list(tensors_in(_written_by(op, args, kwargs)))
+        written = written_by(op, args, kwargs)
         for name in filter(None, map(self._name_of, written)):
             self.overwritten.setdefault(name, self.parameters[name].detach().clone())
         result = op(*args, **kwargs)
@@ -197,12 +197,6 @@ class Readers(TorchDispatchMode):
         else:
             self.read(bias, op.overloadpacket.__name__)
         return True
-
-
-def _written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    formal = parameters_of(op)
-    given = dict(zip((each.name for each in formal), args, strict=False)) | kwargs
-    return [given.get(each.name) for each in formal if each.alias_info and each.alias_info.is_write]
 
 
 class Exports(TorchFunctionMode):

@@ -29,6 +29,7 @@ def compile_graph(
     *,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    after_fusing: Callable[[], None] = lambda: None,  # Where `explain` reads the graph.
 ) -> Callable[..., Any]:
     settings = parse(mode, options or {})
     _log(fuse_graphs(module, inputs, settings))
@@ -62,6 +63,7 @@ def _log(outcomes: list[Outcome]) -> None:
     log.info("fused %s", ", ".join(f"{n} x ({name})" for name, n in fused.items()) or "nothing")
     for (name, reason), count in left.items():
         log.info("left %d x %s: it %s", count, name, reason)
+    after_fusing()
 
 
 def _marked_sizes(module: GraphModule, inputs: list[Any]) -> set[Any]:

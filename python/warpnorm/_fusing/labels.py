@@ -29,7 +29,7 @@ _REPORTED_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
 
 
 def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]:
-    """The name of each such op in the graph, and the reason."""
+    """The name of each such op in the graph, and the reason. The node notes both."""
     found = []
     for node in graph.nodes:
         if (op := op_of(node)) is None or is_fused(node):
@@ -38,6 +38,9 @@ def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]
             found.append((op.name, reasons.get(node, WHY_UNFUSED[op.name])))
         elif op.name in _REPORTED_IF_DECLINED and node in reasons:
             found.append((_REPORTED_IF_DECLINED[op.name], reasons[node]))
+        else:
+            continue
+        notes(node).why_unfused = " ".join(found[-1])
     return found
 
 

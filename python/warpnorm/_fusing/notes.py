@@ -28,6 +28,9 @@ class Notes:
     own_orders: list[list[int]] = field(default_factory=list)  # Of each result, in memory.
     saved: dict[int | None, Saved] = field(default_factory=dict)  # By the code that it replaced.
     copies: dict[str, Saved] = field(default_factory=dict)  # The arguments that it must not save.
+    replaced: list[Node] = field(default_factory=list)  # The nodes that are gone, for `explain`.
+
+    why_unfused: str = ""  # Of a norm or an activation that remains: its name and the reason.
 
     # Left by `patch`'s recorder:
     source: str = ""  # The Python expression that gives a placeholder its value.

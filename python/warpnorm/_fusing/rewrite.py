@@ -183,6 +183,7 @@ class Rewrite:
             value = tuple(self.fakes) if len(self.fakes) > 1 else self.fakes[0]
             own = replace(notes(first), is_fused=True, is_from_pattern=True, copies={})
             own.saved, own.own_orders = saved_by(self.merged), self.own_orders
+            own.replaced = [x for node in self.merged for x in (node, *notes(node).replaced)]
             fused.meta = first.meta | {"example_value": value, "warpnorm": own}
             self.flow.add(fused)
             results = [fused]

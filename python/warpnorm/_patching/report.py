@@ -1,6 +1,5 @@
 """What `patch` finds in a model, and how it says so."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.jit import ScriptModule
 
 from warpnorm._ops.kinds import KINDS
 from warpnorm._patching import survey
-from warpnorm._table import format_table
+from warpnorm._table import format_outcomes
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,17 +21,10 @@ class PatchReport:
     _classes: dict[str, str] = field(compare=False)
 
     def __repr__(self) -> str:
-        rows = []
-        for status, outcomes in (("fused", self.fused), ("skipped", self.skipped)):
-            groups = defaultdict(list)
-            for name, outcome in outcomes.items():
-                groups[self._classes[name], outcome].append(name or "(model)")
-            for (cls, outcome), names in groups.items():
-                rows.append((status, len(names), cls, names[0], outcome))
         verb = "Would fuse" if self.dry_run else "Fused"
         summary = f"{verb} {len(self.fused)} modules, skipped {len(self.skipped)}."
-        header = ("", "count", "class", "first", "formula or reason")
-        return f"{summary}\n{format_table(header, rows)}" if rows else summary
+        table = format_outcomes(self.fused, self.skipped, self._classes)
+        return f"{summary}\n{table}" if table else summary
 
 
 def examine(model: nn.Module, excluded: set[int], dry_run: bool) -> PatchReport:
