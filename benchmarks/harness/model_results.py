@@ -20,8 +20,13 @@ class ModelResult:
     quartiles: list[float] = field(default_factory=list)
     rounds: int = 0
     first_call_seconds: float = 0
-    kept: float | None = None  # In training, as shares of eager's.
+    # As shares of eager's. Files without `peak_bytes` also have what was kept for backward, and
+    # leave the weights' gradients out of the peak.
+    kept: float | None = None
     peak: float | None = None
+    peak_bytes: int | None = None  # Of a training step, above the weights.
+    size: str = ""  # The model's depth, and its input.
+    products: float | None = None  # Of eager's time, the share of matrix products and convolutions.
 
 
 @dataclass(frozen=True)

@@ -91,3 +91,16 @@ def memory(model: Any, subject: Subject) -> tuple[int, int]:
         kept, peak = totals[[e.name() for e in events].index("between")], max(totals)
     model.zero_grad()
     return kept, peak
+
+
+def peak_bytes(run: Callable[[], object], device: str) -> int:
+    """The most that the allocator has out during the run, above what it had before."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
