@@ -32,6 +32,8 @@ struct KernelPair {
   void (*backward)(const Args&, Runtime&);
 };
 
+struct LossArguments;  // In core/loss.h.
+
 struct Kernels {
   KernelPair<RowArguments> rows;
   KernelPair<ChannelsFirstArguments> channels_first;
@@ -39,6 +41,7 @@ struct Kernels {
   KernelPair<PointwiseArguments> pointwise;
   void (*running_update)(const RunningUpdate&, Runtime&);
   KernelPair<RotaryArguments> rotary;
+  KernelPair<LossArguments> loss;
 };
 
 namespace cuda {

@@ -36,13 +36,14 @@ class Team {
 
 // The largest value over threadIdx.x. It has a part of the scratch to itself, for one call a
 // kernel.
-WARPNORM_DEVICE uint32_t team_max(uint32_t value) {
+template <typename T>
+WARPNORM_DEVICE T team_max(T value) {
   for (unsigned distance = min(blockDim.x, kWarp) / 2; distance > 0; distance /= 2) {
     value = max(value, __shfl_xor_sync(detail::kAllLanes, value, distance));
   }
   if (blockDim.x <= kWarp) return value;
   const unsigned warps = blockDim.x / kWarp;
-  uint32_t* peaks = shared_memory<uint32_t>(kScratchBytes / 2) + threadIdx.y * warps;
+  T* peaks = shared_memory<T>(kScratchBytes / 2) + threadIdx.y * warps;
   if (threadIdx.x % kWarp == 0) peaks[threadIdx.x / kWarp] = value;
   __syncthreads();
   for (unsigned warp = 0; warp < warps; ++warp) value = max(value, peaks[warp]);

@@ -11,6 +11,7 @@
 
 #include "arm_runner/arena.h"
 #include "core/backend.h"
+#include "core/loss.h"
 
 namespace {
 
