@@ -13,7 +13,11 @@ void channel_forward(const ChannelArguments& args, Runtime& runtime);
 void channel_backward(const ChannelArguments& args, Runtime& runtime);
 void pointwise_forward(const PointwiseArguments& args, Runtime& runtime);
 void pointwise_backward(const PointwiseArguments& args, Runtime& runtime);
+void rotary_forward(const RotaryArguments& args, Runtime& runtime);
+void rotary_backward(const RotaryArguments& args, Runtime& runtime);
 void running_update(const RunningUpdate& args, Runtime& runtime);
+void loss_forward(const LossArguments& args, Runtime& runtime);
+void loss_backward(const LossArguments& args, Runtime& runtime);
 
 extern const Kernels kernels;
 
