@@ -33,6 +33,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     settings = parse(mode, options or {})
     _log(fuse_graphs(module, inputs, settings))
+    after_fusing()
     for each in dict.fromkeys(_graphs(module)):
         if settings.inductor is None:
             _prepare_to_run(each)
@@ -63,7 +64,6 @@ def _log(outcomes: list[Outcome]) -> None:
     log.info("fused %s", ", ".join(f"{n} x ({name})" for name, n in fused.items()) or "nothing")
     for (name, reason), count in left.items():
         log.info("left %d x %s: it %s", count, name, reason)
-    after_fusing()
 
 
 def _marked_sizes(module: GraphModule, inputs: list[Any]) -> set[Any]:
