@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 from setuptools import Extension, find_packages, setup
+from setuptools.command.egg_info import egg_info
 from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
@@ -22,6 +23,7 @@ BUILD = json.loads((CSRC / "build.json").read_text())
 INCLUDE = [f"csrc/{folder}" for folder in BUILD["include"]]
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 OLDEST_GCC = 11
+OLDER_STANDARD = re.compile(r"-std=(c|gnu)\+\+(98|[01].)")  # Than C++20.
 
 NINJA_RULE = """\
 rule compile
@@ -67,6 +69,11 @@ def cuda_home() -> str | None:
     plan = subprocess.run([nvcc, "--dryrun", "probe.cu"], capture_output=True, text=True).stderr
     top = re.search(r"\bTOP=(.+)", plan)
     return os.path.normpath(top[1]) if top else cpp_extension.CUDA_HOME
+
+
+def nvcc_version() -> str:
+    printed = subprocess.check_output([nvcc()[0], "--version"], text=True)
+    return re.findall(r"\bV([\d.]+)", printed)[0]
 
 
 def reason_for_no_cuda() -> str | None:
@@ -123,9 +130,10 @@ def library(with_cuda: bool) -> Extension:
 
 
 def cxx(*flags: str) -> list[str]:
-    """The user's flags come last, so that they can override the build's."""
-    own = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CXXFLAGS"))
-    return [*CXX, "-fPIC", "-DNDEBUG", "-Wall", *flags, *shlex.split(own)]
+    """The user's flags override these, except for an older standard, which conda exports."""
+    given = shlex.split(" ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CXXFLAGS")))
+    own = (flag for flag in given if not OLDER_STANDARD.fullmatch(flag))
+    return [*CXX, "-fPIC", "-DNDEBUG", "-Wall", *flags, *own]
 
 
 def nvcc(*flags: str) -> list[str]:
@@ -159,7 +167,6 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True,
         super().finalize_options()
         self.force = True  # ninja decides what is stale: it also knows the headers and the flags.
         self.parallel = None  # The first extension compiles for both.
-        self.build_temp += f"-torch{torch.__version__}"
 
     def run(self) -> None:
         check_compiler()
@@ -177,7 +184,8 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True,
         (package / "_build.json").write_text(json.dumps(record))
 
     def build_extension(self, extension: Extension) -> None:
-        library, bindings = [*self.jobs(LIBRARY), *self.kernel_jobs()], [*self.jobs(BINDINGS)]
+        library = [*self.torch_jobs(LIBRARY), *self.cuda_jobs(), *self.cpu_jobs()]
+        bindings = [*self.torch_jobs(BINDINGS)]
         if extension is LIBRARY:
             compile_all(library + bindings, Path(self.build_temp))
         objects = [job.target for job in (library if extension is LIBRARY else bindings)]
@@ -185,25 +193,53 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True,
         linked.sources, linked.extra_objects = [], objects
         super().build_extension(linked)
 
-    def jobs(self, extension: Extension) -> Iterator[Job]:
+    # ninja goes by file times, which an installer may set back. So the objects that include torch's
+    # or a toolkit's headers lie in a folder named after its version, and the rest outlive both.
+
+    def torch_jobs(self, extension: Extension) -> Iterator[Job]:
         shared = [f"-I{folder}" for folder in (*extension.include_dirs, *self.include_dirs)]
         shared += [f"-D{name}" for name, _ in extension.define_macros]
-        for source in map(str, extension.sources):
-            compiler, part = (nvcc, "cuda") if source.endswith(".cu") else (cxx, "host")
-            target = f"{self.build_temp}/{source}.o"
-            yield Job(source, target, compiler(*shared, *BUILD[part]["flags"]))
+        for source in sorted({*map(str, extension.sources)} - {*sources("cuda")}):
+            target = f"{self.build_temp}/torch{torch.__version__}/{source}.o"
+            yield Job(source, target, cxx(*shared, *BUILD["host"]["flags"]))
 
-    def kernel_jobs(self) -> Iterator[Job]:
-        """The same sources once for each instruction set."""
+    def cuda_jobs(self) -> Iterator[Job]:
+        if NO_CUDA:
+            return
+        toolkit = cpp_extension.include_paths("cuda", torch_include_dirs=False)
+        shared = [f"-I{folder}" for folder in (*INCLUDE, *toolkit)]
+        objects = f"{self.build_temp}/cuda{nvcc_version()}"
+        for source in sources("cuda"):
+            compiler, part = (nvcc, "cuda") if source.endswith(".cu") else (cxx, "host")
+            yield Job(source, f"{objects}/{source}.o", compiler(*shared, *BUILD[part]["flags"]))
+
+    def cpu_jobs(self) -> Iterator[Job]:
+        """The same sources for each instruction set, which no `-march` of the user's undoes."""
         shared = [*(f"-I{folder}" for folder in INCLUDE), *BUILD["cpu"]["flags"]]
         for name, flags in INSTRUCTION_SETS.items():
-            compiler = cxx(*shared, *flags, f"-DWARPNORM_ISA={name}")
+            compiler = [*cxx(*shared), *flags, f"-DWARPNORM_ISA={name}"]
             for source in sources("cpu"):
                 yield Job(source, f"{self.build_temp}/{name}/{source}.o", compiler)
 
     def copy_extensions_to_source(self) -> None:
         (ROOT / "python/warpnorm/lib").mkdir(exist_ok=True)
         super().copy_extensions_to_source()
+
+
+class Metadata(egg_info):
+    """What is built works only with the torch that it was compiled against, and so requires that.
+
+    The sources suit any torch, and pyproject.toml has to say so: uv chooses one before it builds.
+    """
+
+    def run(self) -> None:
+        if "sdist" not in self.distribution.commands:
+            exact = f"torch=={torch.__version__.partition('+')[0]}"
+            others = (x for x in self.distribution.install_requires if not x.startswith("torch"))
+            required = [exact, *others]
+            self.distribution.install_requires = required
+            self.distribution.metadata.install_requires = required
+        super().run()
 
 
 if torch.__version__ < "2.11.0.dev0":
@@ -218,8 +254,6 @@ BINDINGS = cpp_extension.CppExtension("warpnorm._C", ["csrc/bindings.cpp"])
 setup(
     package_dir={"": "python"},
     packages=find_packages("python"),
-    # The library works only with the torch that it was compiled against.
-    install_requires=[f"torch=={torch.__version__.partition('+')[0]}", "numpy"],
     ext_modules=[LIBRARY, BINDINGS],
-    cmdclass={"build_ext": Build},
+    cmdclass={"build_ext": Build, "egg_info": Metadata},
 )

@@ -4,11 +4,13 @@ The tests marked `packaging` build the library. With ccache, only the first such
 """
 
 import json
+import os
 import platform
 import shutil
 import site
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
@@ -26,6 +28,33 @@ from building import (
     run,
     run_libtorch_example,
 )
+
+# For the builds that ccache cannot help.
+QUICK_BUILD = {"CXXFLAGS": "-O0", "WARPNORM_INSTRUCTION_SETS": "baseline"}
+
+# What conda's g++ exports on activation, but for its folders. The last -O0 only saves time.
+CONDA_FLAGS = {
+    "CPPFLAGS": "-DNDEBUG -D_FORTIFY_SOURCE=2 -O2",
+    "CXXFLAGS": "-fvisibility-inlines-hidden -std=c++17 -fmessage-length=0 -march=nocona "
+    "-mtune=haswell -ftree-vectorize -fPIC -fstack-protector-strong -fno-plt -O2 "
+    "-ffunction-sections -pipe -O0",
+    "LDFLAGS": "-Wl,-O2 -Wl,--sort-common -Wl,--as-needed -Wl,-z,relro -Wl,-z,now "
+    "-Wl,--disable-new-dtags -Wl,--gc-sections -Wl,--allow-shlib-undefined",
+}
+
+# Stands for g++ and for nvcc. It logs each source, and writes empty files.
+IDLE_COMPILER = """#!/bin/sh
+echo "TOP={toolkit}" >&2
+echo "#define __GNUC__ 12"
+echo "release $NVCC_RELEASE, V$NVCC_RELEASE.1"
+while [ $# -gt 0 ]; do
+  case $1 in
+    -c) echo "$2" >> "{log}" ;;
+    -o | -MF) : > "$2" ;;
+  esac
+  shift
+done
+"""
 
 
 class Environment:
@@ -45,12 +74,19 @@ class Environment:
         return self.run("-m", "pip", *arguments)
 
     def assert_works(self):
+        assert not (self.site / "torch").exists(), "the install brought a torch of its own"
+        self.assert_works_with_its_torch()
+
+    def assert_works_with_its_torch(self):
         package = self.site / "warpnorm"
         printed = self.run("-m", "warpnorm")
         assert f"built against torch {torch.__version__}\n" in printed
         assert "not built (WARPNORM_CUDA is 0)" in printed
         assert "Self-check passed" in printed
-        assert not (self.site / "torch").exists(), "the install brought a torch of its own"
+        (record,) = self.site.glob("warpnorm-*.dist-info/METADATA")
+        assert (
+            f"Requires-Dist: torch=={torch.__version__.partition('+')[0]}\n" in record.read_text()
+        )
         shipped = ["__main__.py", "py.typed", "lib/cmake/warpnorm/warpnormConfig.cmake"]
         for name in [*shipped, "include/warpnorm/warpnorm.h", "include/warpnorm/reduce.cuh"]:
             assert (package / name).is_file()
@@ -97,6 +133,9 @@ def test_the_sdist_builds_a_wheel_without_isolation(environment, checkout, tmp_p
     environment.run("-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, checkout)
     shutil.rmtree(checkout)
     (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        record = archive.extractfile(f"warpnorm-{warpnorm.__version__}/PKG-INFO").read().decode()
+    assert "Requires-Dist: torch>=2.11\n" in record
     environment.pip("wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", tmp_path, sdist)
     (wheel,) = tmp_path.glob("*.whl")
     environment.pip("install", "--force-reinstall", "--no-deps", wheel)
@@ -108,6 +147,73 @@ def test_uv_installs_without_isolation(environment, checkout):
     options = "--no-build-isolation", "--no-deps", "--python", environment.python
     run(sys.executable, "-m", "uv", "pip", "install", *options, checkout, PYTHONPATH=None)
     environment.assert_works()
+
+
+@pytest.mark.packaging
+def test_uv_add_builds_against_the_torch_of_the_project(checkout, tmp_path):
+    """It installs this torch again, from pip's `PIP_FIND_LINKS` or else from the index."""
+    environment = Environment(tmp_path, [])
+    (tmp_path / "pyproject.toml").write_text(f"""
+[project]
+name = "user"
+version = "1"
+requires-python = "=={platform.python_version()}"
+dependencies = ["torch=={torch.__version__}"]
+
+[tool.uv]
+find-links = {os.environ.get("PIP_FIND_LINKS", "").split()}
+environments = ["sys_platform == 'linux' and platform_machine == '{platform.machine()}'"]
+
+[tool.uv.extra-build-dependencies]
+warpnorm = [{{ requirement = "torch", match-runtime = true }}]
+""")
+    settings = {"UV_PROJECT_ENVIRONMENT": environment.root, "PYTHONPATH": None, **QUICK_BUILD}
+    run(sys.executable, "-m", "uv", "add", "--no-workspace", checkout, cwd=tmp_path, **settings)
+    environment.assert_works_with_its_torch()
+
+
+@pytest.mark.packaging
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86-64's")
+def test_the_build_works_under_the_flags_of_condas_compilers(environment, checkout, monkeypatch):
+    for name, value in (QUICK_BUILD | CONDA_FLAGS).items():
+        monkeypatch.setenv(name, value)
+    environment.pip("install", "--force-reinstall", "--no-deps", checkout)
+    environment.assert_works()
+
+
+@pytest.mark.packaging
+def test_a_rebuild_for_another_torch_keeps_the_kernels(checkout, tmp_path, monkeypatch):
+    toolkit, log = tmp_path / "toolkit", tmp_path / "compiled"
+    (toolkit / "bin").mkdir(parents=True)
+    for name in ("nvcc", "g++"):
+        (toolkit / "bin" / name).write_text(IDLE_COMPILER.format(toolkit=toolkit, log=log))
+        (toolkit / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{toolkit}/bin", prepend=os.pathsep)
+    settings = {"CXX": "g++", "CUDA_HOME": toolkit, "WARPNORM_CUDA": 1, "TORCH_CUDA_ARCH_LIST": 9.0}
+
+    def compiled_for(version, cuda):
+        packages = torch_as(version, cuda, tmp_path / version)
+        environment = Environment(packages.parent, [packages, *site.getsitepackages()])
+        log.write_text("")
+        command = "-m", "pip", "install", "--force-reinstall", "--no-deps", "--no-cache-dir", "."
+        environment.run(*command, cwd=checkout, NVCC_RELEASE=cuda, **settings)
+        return set(log.read_text().split())
+
+    everything = compiled_for("2.98.0", cuda="13.0")
+    for_torch = {"csrc/bindings.cpp", "csrc/ops/unit.cpp"}
+    for_cuda = {name for name in everything if name.startswith("csrc/cuda/")}
+    assert {"csrc/cuda/row_forward.cu", "csrc/cpu/kernels/row_forward.cpp"} < everything
+    assert compiled_for("2.99.0", cuda="13.0") == for_torch
+    assert compiled_for("2.99.1", cuda="12.9") == for_torch | for_cuda
+
+
+def torch_as(version, cuda, folder):
+    """A folder of packages that holds this torch, under other version numbers."""
+    shutil.copytree(torch.__path__[0], copy := folder / "packages/torch", copy_function=os.symlink)
+    text = (copy / "version.py").read_text()
+    (copy / "version.py").unlink()
+    (copy / "version.py").write_text(f"{text}\n__version__, cuda = {version!r}, {cuda!r}\n")
+    return copy.parent
 
 
 @pytest.mark.packaging
