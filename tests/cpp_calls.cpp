@@ -23,6 +23,13 @@ extern "C" const char* mismatches() {
          std::get<0>(wn::add_layer_norm(x, y, {8}, weight, bias, eps, 0, {}, /*dropout=*/1)),
          layer(y));
   expect("add_rms_norm", std::get<0>(wn::add_rms_norm(x, std::nullopt, {8}, weight, eps)), rms(x));
+  expect("add_rms_norm", std::get<0>(wn::add_rms_norm(x, y, {8}, weight, eps, 0, false, {}, 0, z)),
+         rms(x * z + y));
+  expect("add_modulated_layer_norm",
+         std::get<0>(wn::add_modulated_layer_norm(x, y, z, x, weight, bias, eps, bias)),
+         layer(x * bias + y) * (1 + z) + x);
+  expect("add_modulated_rms_norm", std::get<0>(wn::add_modulated_rms_norm(x, y, z, x, weight, eps)),
+         rms(x + y) * (1 + z) + x);
   expect("gated_rms_norm", wn::gated_rms_norm(x, y, {8}, weight, eps, "sigmoid", true, 2),
          wn::rms_norm((x * y.sigmoid()).view({-1, 4}), {4}, {}, eps).view_as(x) * weight);
   expect("modulated_layer_norm", wn::modulated_layer_norm(x, z, y, weight, bias, eps),

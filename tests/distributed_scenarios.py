@@ -95,6 +95,8 @@ ROW_NORMS = [
     (lambda x, w: warpnorm.add_layer_norm(x, None, WIDTH, w), 1, 1),
     (lambda x, z, w: warpnorm.gated_rms_norm(x, z, WIDTH, w, gate_first=True), 2, 1),
     (lambda x, s, w, b: warpnorm.modulated_layer_norm(x, s, None, w, b), 2, 2),
+    (lambda x, r, w, g: warpnorm.add_rms_norm(x, r, WIDTH, w, branch_scale=g), 2, 2),
+    (lambda x, r, s: warpnorm.add_modulated_rms_norm(x, r, s), 3, 0),
 ]
 ACTIVATIONS = [
     (warpnorm.relu, 1, 0),
@@ -183,6 +185,21 @@ def a_modulation_is_divided_only_where_it_is_not_broadcast(mesh):
             assert [grad.placements[0] for grad in grads[1:]] == of_gradients
         for placement, other in product((BATCH, SEQUENCE, FEATURES, Replicate()), repeat=2):
             compare(mesh, norm, (SHAPE, placement), (sample, other), (sample, Partial()))
+
+
+@scenario
+def a_branch_scale_is_divided_only_where_it_is_not_broadcast(mesh):
+    def norm(x, residual, branch_scale, scale):
+        return warpnorm.add_modulated_layer_norm(x, residual, scale, branch_scale=branch_scale)
+
+    for placement, branch_scale in [
+        (BATCH, ((3, 1, 7), BATCH)),
+        (BATCH, ((3, 1, 1), BATCH)),
+        (SEQUENCE, ((3, 1, 1), Replicate())),
+        (SEQUENCE, ((), Replicate())),
+    ]:
+        stream = SHAPE, placement
+        assert compare(mesh, norm, stream, stream, branch_scale, (WIDTH, Replicate()))[2] == 0
 
 
 @scenario
@@ -487,7 +504,7 @@ def fused_training_matches_one_process(mesh, wrap, how, recompute):
     assert_same_parameters(parallel, single)
     loss = parallel(batches[0]).sum()
     in_backward = fused_ops_in(loss.backward)
-    assert "warpnorm::_fused_backward" in in_backward
+    assert "warpnorm::_fused_gradients" in in_backward
     assert ("warpnorm::_fused" in in_backward) == recompute
 
 

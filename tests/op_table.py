@@ -19,7 +19,7 @@ KINDS = list(reference.ACTIVATIONS)
 FUSED_KINDS = ["relu", "relu6", "gelu", "silu", "hardswish"]
 
 FULL_SIZE = ("input", "residual", "gate", "up", "v")
-MODULATION = ("scale", "shift")
+MODULATION = ("scale", "shift", "branch_scale")
 RUNNING = ("running_mean", "running_var")
 # A small shape for each family, with no size that a vector divides.
 SHAPES = {"row": (3, 5, 37), "channel": (3, 6, 5, 7), "weight": (6, 5, 7), "pointwise": (3, 5, 37)}
@@ -95,7 +95,7 @@ class Op:
     family: str
     tensors: str  # The names of the tensor arguments that are given.
     options: dict = field(default_factory=dict)
-    per_sample: bool = False  # Whether a sample's tokens share one scale and one shift.
+    per_sample: bool = False  # Whether a sample's tokens share each operand of MODULATION.
 
     def __str__(self):
         return self.name
@@ -170,6 +170,15 @@ OPS = [
         "modulated_layer_norm", "modulated_layer_norm", "row", f"{_MODULATED} bias", per_sample=True
     ),
     Op("modulated_rms_norm", "modulated_rms_norm", "row", _MODULATED),
+    Op("add_rms_norm_scaled", "add_rms_norm", "row", "input residual weight branch_scale"),
+    Op(
+        "add_modulated_layer_norm",
+        "add_modulated_layer_norm",
+        "row",
+        f"{_MODULATED} bias residual branch_scale",
+        per_sample=True,
+    ),
+    Op("add_modulated_rms_norm", "add_modulated_rms_norm", "row", "input residual scale shift"),
     Op("channels_first_layer_norm", "channels_first_layer_norm", "channel", _AFFINE),
     Op("channels_first_rms_norm", "channels_first_rms_norm", "channel", "input weight"),
     Op("group_norm", "group_norm", "channel", _AFFINE, {"num_groups": 2}),
@@ -210,7 +219,7 @@ FLOORED = Op(
     "input weight",
     {"eps": 2.0, "eps_is_floor": True},
 )
-# Tests ask for these by name: the first two draw random numbers, and the last has no gradient.
+# Tests ask for these by name: the first three draw random numbers, and the last has no gradient.
 # These chances scale by powers of two, so that the reference rounds the sum as a kernel must.
 DROPPING = [
     Op(
@@ -221,6 +230,14 @@ DROPPING = [
         {"dropout": 0.75},
     ),
     Op("add_rms_norm_dropout_alone", "add_rms_norm", "row", "input weight", {"dropout": 0.5}),
+    Op(
+        "add_layer_norm_dropout_scaled",
+        "add_layer_norm",
+        "row",
+        "input residual weight bias branch_scale",
+        {"dropout": 0.5},
+        per_sample=True,
+    ),
 ]
 QUANTIZED = Op("quantized_rms_norm", "quantized_rms_norm", "row", "input weight")
 OP = {op.name: op for op in [*OPS, FLOORED, *DROPPING, QUANTIZED]}

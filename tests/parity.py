@@ -76,7 +76,7 @@ def _spread(call):
     own_statistics = get("training", call.function != "batch_norm") and get("use_input_stats", True)
     if not (call.function.endswith("_norm") and own_statistics):
         return 1
-    x = to_numpy(call.input * dropout_factors(call))
+    x = to_numpy(call.input * dropout_factors(call) * call.tensors.get("branch_scale", 1))
     if call.adds and "residual" in call.tensors:
         x += to_numpy(call["residual"])
     if get("gate_first"):

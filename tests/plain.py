@@ -29,7 +29,9 @@ def _standardize(x, dims, eps, centered=True):
 
 def _row_norm(call):
     get, tensor, centered = call.arguments.get, call.tensors.get, "layer" in call.function
-    x = call["input"] * parity.dropout_factors(call) + tensor("residual", 0)
+    x = call["input"] * parity.dropout_factors(call) * tensor("branch_scale", 1) + tensor(
+        "residual", 0
+    )
     gate = ACTIVATIONS[get("kind", "silu")](call["gate"]) if "gate" in call.tensors else 1
     before, after = (gate, 1) if get("gate_first") else (1, gate)
     eps = get("eps", 1e-5 if centered else torch.finfo(x.dtype).eps)

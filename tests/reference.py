@@ -192,15 +192,26 @@ def rms_norm(input, normalized_shape, weight=None, *, eps, weight_offset=0.0):
     return _row_norm(input, normalized_shape, weight, None, eps, weight_offset, centered=False)
 
 
-def _add_norm(norm, input, residual, summed_dtype, factors=1, **options):
+def _sum_to(x, shape):
+    """The gradient of a broadcast from `shape`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(i for i, size in enumerate(padded) if size == 1)).reshape(shape)
+
+
+def _add_norm(norm, input, residual, summed_dtype, factors=1, branch_scale=1, **options):
     """Dropout multiplies the input by `factors`: 0 where it drops, and 1 / (1 - p) elsewhere."""
-    summed = round_to(input * factors + (0 if residual is None else residual), summed_dtype)
+    branch = input * factors * branch_scale
+    summed = round_to(branch + (0 if residual is None else residual), summed_dtype)
     outputs, norm_backward = norm(summed, **options)
 
     def backward(grad, grad_summed):
         grads = norm_backward(grad)
         total = grads["input"] + grad_summed
-        return grads | {"input": total * factors, "residual": total}
+        return grads | {
+            "input": total * factors * branch_scale,
+            "residual": total,
+            "branch_scale": _sum_to(total * factors * input, np.shape(branch_scale)),
+        }
 
     return outputs | {"summed": summed}, backward
 
@@ -237,12 +248,6 @@ def gated_rms_norm(
     return {"output": normed if gate_first else normed * factor}, backward
 
 
-def _sum_to(x, shape):
-    """The gradient of a broadcast from `shape`."""
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    return x.sum(tuple(i for i, size in enumerate(padded) if size == 1)).reshape(shape)
-
-
 def _modulated(norm, input, scale, shift=None, **options):
     outputs, norm_backward = norm(input, input.shape[-1:], **options)
     normed = outputs["output"]
@@ -260,6 +265,14 @@ def modulated_layer_norm(input, scale, shift=None, **options):
 
 def modulated_rms_norm(input, scale, shift=None, **options):
     return _modulated(rms_norm, input, scale, shift, **options)
+
+
+def add_modulated_layer_norm(input, residual, *, summed_dtype, **options):
+    return _add_norm(modulated_layer_norm, input, residual, summed_dtype, **options)
+
+
+def add_modulated_rms_norm(input, residual, *, summed_dtype, **options):
+    return _add_norm(modulated_rms_norm, input, residual, summed_dtype, **options)
 
 
 def quantized_rms_norm(input, normalized_shape, *, dtype, residual=None, **options):

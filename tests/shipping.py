@@ -116,7 +116,7 @@ class EveryFunction(torch.nn.Module):
             full = {"input": x, "residual": x.flip(1), "up": x.flip(1)}
             full["gate"] = torch.cat([x, x.flip(1)], -1) if op.packed else x.flip(-1)
             tokens = x[:, :1] if op.per_sample else x
-            full |= {"scale": tokens.flip(-1), "shift": -tokens}
+            full |= {"scale": tokens.flip(-1), "shift": -tokens, "branch_scale": tokens / 2}
             own = {k: full[k] if k in full else getattr(self, f"{k}_{i}") for k in call.tensors}
             outputs += call.replace(**own)()
         return outputs

@@ -202,7 +202,7 @@ def test_ordinary_training_runs_only_the_fused_kernels(device, op):
     call = op.call(device=device)
     grads = parity.random_grads(call)
     names = probes.ops_run(lambda: parity.run(call, grads))
-    assert any(name.startswith("warpnorm::_") and f"{name}_backward" in names for name in names)
+    assert {"warpnorm::_fused", "warpnorm::_fused_gradients"} <= names
     arithmetic = ("add", "mul", "div", "sum", "mean", "norm", "sqrt", "lu", "sigmoid", "erf")
     assert not [n for n in names if n.startswith("aten::") and any(a in n for a in arithmetic)]
 

@@ -102,7 +102,9 @@ def modulated(op, scale, shift, dtype=torch.float32, device="cpu", shape=SHAPE):
     tensors = (
         None if size is None else torch.randn(size).to(device, dtype) for size in (scale, shift)
     )
-    return op.call(shape, dtype, device).replace(**dict(zip(MODULATION, tensors, strict=True)))
+    return op.call(shape, dtype, device).replace(
+        **dict(zip(("scale", "shift"), tensors, strict=True))
+    )
 
 
 @MODULATED

@@ -64,6 +64,9 @@ def test_only_inputs_and_statistics_are_saved(device, op, dtype):
     saved = probes.tensors_saved(lambda: outputs.extend(call()))
     allowed = [x for name, x in call.tensors.items() if name in FULL_SIZE + MODULATION]
     allowed = outputs[1:] or allowed  # A fused add keeps the sum in place of its two terms.
+    if call.adds:
+        allowed += [x for name, x in call.tensors.items() if name in MODULATION]
+        allowed += [call.input] * ("branch_scale" in call.tensors)
     extra = probes.storage_bytes(saved + allowed) - probes.storage_bytes(allowed)
     assert saved
     assert extra < outputs[0].nbytes / 8

@@ -25,7 +25,7 @@ def torch_equivalent(op, call):
     if not hasattr(F, op.function.removeprefix("add_")):
         norm = F.layer_norm if op.function.endswith("layer_norm") else F.rms_norm
         return norm(x, x.shape[-1:], torch.ones(x.shape[-1], device=x.device))
-    ignored = ("residual", "activation")
+    ignored = ("residual", "branch_scale", "activation")
     arguments = {name: x for name, x in call.arguments.items() if name not in ignored}
     return getattr(F, op.function.removeprefix("add_"))(**arguments)
 

@@ -11,6 +11,7 @@ SAMPLES = [
     *rows("rms_norm", "add_layer_norm", "group_norm_silu", "batch_norm", "batch_norm_eval"),
     *rows("weight_norm_dim1", "activation", "swiglu", "swiglu_packed"),
     *rows("gated_rms_norm", "modulated_layer_norm", "channels_first_layer_norm"),
+    *rows("add_layer_norm_dropout_scaled", "add_modulated_layer_norm"),
     *rows("add_layer_norm_dropout", "batch_norm_residual", "gated_activation_clamped"),
 ]
 
@@ -63,7 +64,7 @@ def test_a_tensor_that_does_not_fit_the_others_is_refused(device, op):
 def is_another_batch(input, other, func):
     """In forward, the input's other sizes may be tied to nothing else."""
     same_kind = other is not None and (other.dtype, other.device) == (input.dtype, input.device)
-    return same_kind and other.dim() == input.dim() and "backward" not in func.name()
+    return same_kind and other.dim() == input.dim() and "gradients" not in func.name()
 
 
 @pytest.mark.parametrize("op", SAMPLES)

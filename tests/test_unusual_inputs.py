@@ -84,7 +84,8 @@ def test_a_nested_tensor_gives_what_its_components_do(device, op, layout):
         return torch.nested.as_nested_tensor(list(x.split([2, 5])))
 
     offsets = torch.tensor([0, 2, 7], device=device)
-    call = op.call((7, 3, 6), device=device).with_leaves()
+    call = op.call((7, 3, 6), device=device)
+    call = call.map(lambda scale: scale[0, 0], ["branch_scale"]).with_leaves()
     grads = parity.random_grads(call)
     want = parity.run(call, grads)
     results = call.map(nested, FULL_SIZE)()

@@ -9,9 +9,11 @@ namespace warpnorm {
 // Kernels are organised by the shape of their reduction.
 enum class Family : uint8_t { Rows, ChannelsFirst, Channels, Pointwise, Rotary };
 
-// A step numbers its operands from kInput up, those with a gradient first.
-inline constexpr int kInput = 0, kGradients = 5, kOperands = 6;
-inline constexpr int kGradOutput = kOperands, kGradSummed = kOperands + 1, kReads = kOperands + 2;
+// A step numbers its operands from kInput up. Each may have a gradient.
+inline constexpr int kInput = 0, kOperands = 7, kGradients = kOperands;
+// Backward reads three more.
+inline constexpr int kBranch = kOperands, kGradOutput = kBranch + 1, kGradSummed = kBranch + 2;
+inline constexpr int kReads = kGradSummed + 1;
 inline constexpr int kOutput = 0, kSummed = 1;
 inline constexpr int kOptions = 4;
 

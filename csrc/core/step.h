@@ -51,6 +51,8 @@ struct GradOutput : Operand<kGradOutput, Extent::Element> {
   static constexpr bool required = true;
 };
 struct GradSummed : Operand<kGradSummed, Extent::Element> {};
+// The input as it was before the sum. Backward has it only for the gradient of a branch scale.
+struct Branch : Operand<kBranch, Extent::Element> {};
 
 // One of Arguments::options in every lane.
 template <typename M>
@@ -75,7 +77,9 @@ struct RowStep {
   // The operands that sum() reads. The sum has the type of the last Element among them that is
   // given. One that is not saved gets a gradient of the sum's shape and type.
   using Addends = List<>;
-  // Whether those have the very gradient of the input.
+  // Whether the BranchScale of branch_scale.h is among them.
+  static constexpr bool kScales = false;
+  // Whether, without a branch scale, they have the very gradient of the input.
   static constexpr bool kSharesGradient = false;
   // Whether each row of the output is scaled into bytes: see quantization.h.
   static constexpr bool kQuantizes = false;

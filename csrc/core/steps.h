@@ -1,6 +1,7 @@
 // Every step. Listing one here has each backend compile it, and the op layer declare it.
 #pragma once
 
+#include "core/steps/branch_scale.h"
 #include "core/steps/channel_norm.h"
 #include "core/steps/dropout.h"
 #include "core/steps/gate.h"
@@ -12,9 +13,9 @@
 
 namespace warpnorm {
 
-using Steps = List<RowNorm, DropoutNorm, GateLastNorm, GateFirstNorm, ModulatedNorm, QuantizedNorm,
-                   ChannelsFirstNorm, ChannelNorm, BiasedActivation, GatedActivation,
-                   ClampedActivation, Rotary, RotaryNorm>;
+using Steps = List<RowNorm, DropoutNorm, GateLastNorm, GateFirstNorm, ModulatedNorm, ScaledNorm,
+                   ModulatedSumNorm, QuantizedNorm, ChannelsFirstNorm, ChannelNorm,
+                   BiasedActivation, GatedActivation, ClampedActivation, Rotary, RotaryNorm>;
 
 // Calls f with the step at that place in the list, which is of the given family.
 template <Family Of, typename F, typename... All>

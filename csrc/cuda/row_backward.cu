@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     const bool exists = first + threadIdx.y < plan.sample_rows;
     const auto tile = columns.when(exists);
     const Row<F> row(args, args.row_of_sample(sample, first + threadIdx.y),
-                     typename Step::Operands{}, GradOutput{}, GradSummed{});
+                     typename Step::Operands{}, Branch{}, GradOutput{}, GradSummed{});
     const auto stats = exists ? saved_stats<Acc>(args, row.index, centered) : Statistics<Acc>{};
     RowPacks<F, kPacks> packs;
     packs.fetch(args, row, tile, Input{});
@@ -213,21 +213,44 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     }
 
     const auto means = means_from(args, totals, stats.rstd);
-    if constexpr (Step::kSums && kPacks == kTilePacks) packs.fetch(args, row, tile, GradSummed{});
-    tile.for_each([&](int pack) {
-      const auto read = [&]<typename Operand>(Operand operand) {
-        if constexpr (Operand::slot == kGradSummed && kPacks > kTilePacks) {  // No room to fetch.
-          const Array& from = row.reads[kGradSummed];
-          return F::widen(F::read(from, tile.column(pack)), from.dtype);
-        } else {
-          return packs.read(args, row, tile, pack, operand);
-        }
-      };
+    const auto at_pack = [&](int pack, auto read) {
       const auto report = reporter<false>(args, sums, row.index, tile, pack);
-      const auto here = at<kCentered>(args, row.index, tile, pack, read, report);
-      const auto terms = Terms<F>::template of<Step>(here, stats);
-      Step::source_backward(here, terms.template source_gradient<kCentered>(means, stats.rstd));
-    });
+      return at<kCentered>(args, row.index, tile, pack, read, report);
+    };
+    const auto source_gradient = [&](const auto& here) {
+      return Terms<F>::template of<Step>(here, stats)
+          .template source_gradient<kCentered>(means, stats.rstd);
+    };
+    if constexpr (Step::kScales && F::kAligned) {
+      // The three operands of the sum's gradient fit only in the registers that the norm's leave.
+      const auto reader = [&](const auto& from, const Row<F>& of, int pack) {
+        return [&, pack](auto operand) { return from.read(args, of, tile, pack, operand); };
+      };
+      typename F::Values gradient[kPacks];
+      tile.for_each([&](int pack) {
+        gradient[pack] = source_gradient(at_pack(pack, reader(packs, row, pack)));
+      });
+      constexpr List<GradSummed, Branch, BranchScale> kLate;
+      const Row<F> rest(args, row.index, kLate);
+      RowPacks<F, kPacks> late;
+      kLate.for_each([&](auto operand) { late.fetch(args, rest, tile, operand); });
+      tile.for_each([&](int pack) {
+        Step::source_backward(at_pack(pack, reader(late, rest, pack)), gradient[pack]);
+      });
+    } else {
+      if constexpr (Step::kSums && kPacks == kTilePacks) packs.fetch(args, row, tile, GradSummed{});
+      tile.for_each([&](int pack) {
+        const auto here = at_pack(pack, [&]<typename Operand>(Operand operand) {
+          if constexpr (Operand::slot == kGradSummed && kPacks > kTilePacks) {  // No room to fetch.
+            const Array& from = row.reads[kGradSummed];
+            return F::widen(F::read(from, tile.column(pack)), from.dtype);
+          } else {
+            return packs.read(args, row, tile, pack, operand);
+          }
+        });
+        Step::source_backward(here, source_gradient(here));
+      });
+    }
   }
   if (phase == Phase::Reduce) return;
   // Found afresh, so that it holds no registers during the loop.

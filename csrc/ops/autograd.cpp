@@ -104,7 +104,7 @@ Gradients any_backward(Call& call, const Tensor& stats, Wanted wanted, bool summ
   const at::AutoDispatchBelowADInplaceOrView below;
   Gradients gradients = dispatch_backward(call, stats, wanted);
   for (const int slot : step.addends) {
-    if (step.shares_gradient && !gradients[slot].defined()) gradients[slot] = gradients[kInput];
+    if (call.shares_gradient() && !gradients[slot].defined()) gradients[slot] = gradients[kInput];
   }
   return gradients;
 }
@@ -129,12 +129,15 @@ struct FusedFunction : torch::autograd::Function<FusedFunction> {
                    call.eps,
                    call.options,
                    call.input().scalar_type()}};
-    variable_list saved(kOperands + 1);  // By slot, and then the statistics.
+    variable_list saved(kBranch + 2);  // By slot, and then the statistics.
     for (int slot = 0; slot < kOperands; ++slot) {
       const Declaration::Slot& declared = call.declaration().operands[slot];
       const Tensor& operand = call.operands[slot];
       if (declared.saved) saved[slot] = slot == kInput && summed.defined() ? summed : operand;
       if (declared.differentiable && operand.defined()) record.edges |= int64_t{1} << slot;
+    }
+    if (call.scales() && call.operands[BranchScale::slot].requires_grad()) {
+      saved[kBranch] = call.input();
     }
     saved.back() = pending->stats = std::move(stats);
     context->save_for_backward(std::move(saved));
@@ -146,7 +149,7 @@ struct FusedFunction : torch::autograd::Function<FusedFunction> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     variable_list saved = context->get_saved_variables();
     auto [call, edges] = Record::unpacked(context->saved_data["record"]);
-    std::move(saved.begin(), saved.begin() + kOperands, call.operands.begin());
+    std::move(saved.begin(), saved.end() - 1, call.operands.begin());
     const bool summed = grads.size() == 2;
     call.operands[kGradOutput] = densified(grads[0]);
     if (summed) call.operands[kGradSummed] = densified(grads[1]);
@@ -155,6 +158,7 @@ struct FusedFunction : torch::autograd::Function<FusedFunction> {
     for (int slot = 0, edge = 0; slot < kGradients; ++slot) {
       wanted[slot] = (edges >> slot & 1) != 0 && context->needs_input_grad(edge++);
     }
+    if (!wanted[BranchScale::slot]) call.operands[kBranch].reset();
     Gradients gradients = any_backward(call, saved.back(), wanted, summed);
     variable_list result(1 + kGradients);  // For `pending`, and for each operand.
     for (int slot = 0; slot < kGradients; ++slot) {

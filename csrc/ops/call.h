@@ -36,8 +36,8 @@ struct RunningStats;
 
 struct Call {
   int step = 0;
-  // By the step's slots. In backward also kGradOutput and kGradSummed, and kInput is what was
-  // normalised: the sum, if there was one.
+  // By the step's slots. In backward also kBranch, kGradOutput and kGradSummed, and kInput is what
+  // was normalised: the sum, if there was one.
   std::array<Tensor, kReads> operands;
   Form form = Form::Centered;
   c10::SymInt size = 1;  // Rows: how many of the last dimensions make one. Channels: the groups.
@@ -52,6 +52,8 @@ struct Call {
   const Tensor& input() const { return operands[kInput]; }
   bool centered() const { return form == Form::Centered; }
   bool draws() const { return declaration().key >= 0 && operands[declaration().key].defined(); }
+  bool scales() const { return declaration().scales && operands[BranchScale::slot].defined(); }
+  bool shares_gradient() const { return declaration().shares_gradient && !scales(); }
   bool sums() const {
     return declaration().always_sums || std::ranges::any_of(declaration().addends, [&](int slot) {
              return slot != kInput && operands[slot].defined();

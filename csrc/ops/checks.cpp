@@ -81,7 +81,8 @@ OperandCheck& OperandCheck::operand(const char* name, Extent extent, const Tenso
       fits = tensor.sym_size(d) == input_.sym_size(d) ||
              (-d > std::ssize(shape) && tensor.sym_size(d) == 1);
     }
-    TORCH_CHECK(fits, "warpnorm: expected ", name, " to end in ", shape, " and broadcast to ",
+    TORCH_CHECK(fits, "warpnorm: expected ", name, " to ",
+                shape.empty() ? "" : c10::str("end in ", shape, " and "), "broadcast to ",
                 input_name_, " of shape ", input_.sym_sizes(), ", but got ", tensor.sym_sizes());
   } else {
     expect_shape(name, tensor, shape);
@@ -160,6 +161,7 @@ Types check_backward(const Call& call, const Tensor& stats) {
   TORCH_CHECK(call.operands[kGradOutput].defined(), "warpnorm: grad_output must be a tensor");
   check.operand("grad_output", Extent::Element, call.operands[kGradOutput], shape)
       .operand("grad_summed", Extent::Element, call.operands[kGradSummed], shape)
+      .operand("branch", Extent::Element, call.operands[kBranch], shape)
       .result("the input's gradient", call.dtype);
   if (call.declaration().family != Family::Pointwise) {
     check.statistics(stats, geometry.stats_shape(call));

@@ -29,18 +29,20 @@ struct Declaration {
   std::span<const int> addends;  // Their slots.
   int key = -1;                  // The slot of its Extent::Key, if it has one.
   // As in RowStep.
-  bool may_center = false, always_sums = false, shares_gradient = false, quantizes = false;
+  bool may_center = false, always_sums = false, scales = false, shares_gradient = false;
+  bool quantizes = false;
 
-  // Whether backward knows of that operand only that it went into the sum.
-  constexpr bool is_lost_in_sum(int slot) const {
-    return !operands[slot].saved && std::ranges::find(addends, slot) != addends.end();
+  constexpr bool is_addend(int slot) const {
+    return std::ranges::find(addends, slot) != addends.end();
   }
+  // Whether backward knows of that operand only that it went into the sum.
+  constexpr bool is_lost_in_sum(int slot) const { return !operands[slot].saved && is_addend(slot); }
 
   template <typename Step>
   static constexpr Declaration of() {
     Declaration result{Step::name, Step::family, {}, {}};
     Step::Operands::for_each([&]<typename Operand>(Operand) {
-      static_assert(Operand::slot < (Operand::differentiable ? kGradients : kOperands));
+      static_assert(Operand::slot < kOperands);
       result.operands[Operand::slot] = {Operand::name, Operand::extent, Operand::required,
                                         Operand::differentiable};
       if (Operand::extent == Extent::Key) result.key = Operand::slot;
@@ -51,6 +53,7 @@ struct Declaration {
       if constexpr (Step::kSums) result.addends = kSlots<typename Step::Addends>;
       result.may_center = Step::kMayCenter;
       result.always_sums = Step::kAlwaysSums;
+      result.scales = Step::kScales;
       result.shares_gradient = Step::kSharesGradient;
       result.quantizes = Step::kQuantizes;
     }

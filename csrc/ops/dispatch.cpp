@@ -32,7 +32,10 @@ void define_public(torch::Library& library, const std::string& name,
 
 void define_private(torch::Library& library, const char* schema, MakeKernel kernel,
                     MakeKernel autograd) {
-  library.def(schema, {at::Tag::pt2_compliant_tag});
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  const bool writes = std::string_view(schema).find('!') != std::string_view::npos;
+  if (!writes) tags.push_back(at::Tag::flexible_layout);
+  library.def(schema, std::as_const(tags));
   const std::string name = name_in(schema);
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::Meta, accelerator_key()}) {
     library.impl(name.c_str(), torch::dispatch(key, kernel()));

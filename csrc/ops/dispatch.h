@@ -41,7 +41,9 @@ void define_public(torch::Library& library, const std::string& name,
                    std::initializer_list<Parameter> parameters, const std::string& result,
                    MakeKernel kernel);
 // Without an autograd kernel, the op has no derivative of its own. A result that can be absent is
-// declared `Tensor?`, or compilers will count on it.
+// declared `Tensor?`, or compilers will count on it. Unless the op writes to an operand, Inductor
+// passes whatever layout it has: the kernel must take any strides, and lay out its results on the
+// meta device as on any other.
 void define_private(torch::Library& library, const char* schema, MakeKernel kernel,
                     MakeKernel autograd = nullptr);
 

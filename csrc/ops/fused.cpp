@@ -43,6 +43,8 @@ Gradients backward(const Call& call, const Tensor& stats, Wanted wanted) {
   const Geometry& geometry = geometry_of(call);
   const Declaration& step = call.declaration();
   const Tensor& input = call.input();
+  TORCH_CHECK(!call.scales() || !wanted[BranchScale::slot] || call.operands[kBranch].defined(),
+              "warpnorm: the gradient of branch_scale needs the branch");
   Gradients gradients;
   for (int slot = kGradients - 1; slot >= kInput; --slot) {
     const Tensor& operand = call.operands[slot];
@@ -51,14 +53,14 @@ Gradients backward(const Call& call, const Tensor& stats, Wanted wanted) {
     const bool added = step.is_lost_in_sum(slot);
     if (!declared.differentiable || !(operand.defined() || added)) continue;
     if (!wanted[slot] && !(element && step.family == Family::Pointwise)) continue;
+    // Kernels take the input's gradient for the sign that any that follows from it is wanted.
+    wanted[kInput] |= element || step.is_addend(slot);
     if (!element) {
       gradients[slot] = allocate(input, operand.sym_sizes(), operand.scalar_type());
       continue;
     }
-    // Kernels take the input's gradient for the sign that any of its size is wanted.
-    wanted[kInput] = true;
     const ScalarType dtype = slot == kInput ? call.dtype : (added ? input : operand).scalar_type();
-    if (added && step.shares_gradient && dtype == call.dtype) continue;
+    if (added && call.shares_gradient() && dtype == call.dtype) continue;
     gradients[slot] = geometry.allocate_element(call, dtype);
   }
   if (input.is_meta()) return gradients;

@@ -16,7 +16,12 @@ inline Triple as_triple(Results results) {
 // For a public op. It takes the plain definition where no kernel can serve.
 Results run(const Call& call);
 
-// Through the dispatcher, to `_fused` and `_fused_backward`.
+// A private op's arguments as a Call. `operands` are by slot.
+Call parse_call(Name step, std::initializer_list<std::reference_wrapper<const Tensor>> operands,
+                Name form, c10::SymInt size, Name activation, double eps,
+                at::ArrayRef<double> options, ScalarType dtype);
+
+// Through the dispatcher, to `_fused` and `_fused_gradients`.
 Results dispatch_forward(const Call& call, bool keep_stats);
 Gradients dispatch_backward(const Call& call, const Tensor& stats, Wanted wanted);
 

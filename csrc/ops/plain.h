@@ -77,9 +77,10 @@ struct At {
     if (!has(operand)) return Math::splat(Operand::absent);
     return Operand::template adjust<Math>(widen(operands[Operand::slot]), args);
   }
+  // Autograd sums it to the operand's shape.
   template <typename Operand>
-  void gradient(Operand /*operand*/, const Tensor& grad) const {
-    gradients[Operand::slot] = grad;
+  void gradient(Operand /*operand*/, const Tensor& term, const auto&... factor) const {
+    gradients[Operand::slot] = (term * ... * factor);
   }
   Tensor round_to_half(const Tensor& x) const {
     if (size_of(args.types.narrowest) != 2) return x;

@@ -1,7 +1,7 @@
 // All that stored data needs of C++, besides the names and places in private_ops.cpp.
 //
 // Programs that were exported and decomposed in formats 1 and 2 name these ops. Nothing else calls
-// them. Each is a composite of one call of `_fused` or `_fused_backward`.
+// them. Each is a composite of one call of `_fused` or `_fused_gradients`.
 #include "ops/dispatch.h"
 #include "ops/fused.h"
 
@@ -29,13 +29,14 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor> row_n
     const Tensor& grad_output, Maybe grad_summed, const Tensor& input, const Tensor& stats,
     Maybe weight, Maybe bias, int64_t dims, bool centered, double weight_offset,
     OptionalType cast_dtype, Mask mask) {
-  const Call call{
-      .step = kStep<RowNorm>,
-      .operands = {input, value(weight), value(bias), {}, {}, {}, grad_output, value(grad_summed)},
-      .form = centering(centered),
-      .size = dims,
-      .options = affine_options(value(weight), weight_offset, false),
-      .dtype = cast_dtype.value_or(input.scalar_type())};
+  Call call{.step = kStep<RowNorm>,
+            .operands = {input, value(weight), value(bias)},
+            .form = centering(centered),
+            .size = dims,
+            .options = affine_options(value(weight), weight_offset, false),
+            .dtype = cast_dtype.value_or(input.scalar_type())};
+  call.operands[kGradOutput] = grad_output;
+  call.operands[kGradSummed] = value(grad_summed);
   Gradients found = dispatch_backward(call, stats, {mask[0], mask[1], mask[2], mask[0]});
   if (call.dtype != input.scalar_type()) std::swap(found[kInput], found[Residual::slot]);
   return {optional(found[kInput]), optional(found[Residual::slot]), optional(found[Weight::slot]),
@@ -59,12 +60,13 @@ Pair channel_norm(const Tensor& input, Maybe weight, Maybe bias, Maybe mean, May
 std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> channel_norm_backward(
     const Tensor& grad_output, const Tensor& input, const Tensor& stats, Maybe weight, Maybe bias,
     Name reduction, c10::SymInt groups, Name activation, Mask mask) {
-  const Call call{.step = kStep<ChannelNorm>,
-                  .operands = {input, value(weight), value(bias), {}, {}, {}, grad_output},
-                  .form = parse_form(reduction),
-                  .size = std::move(groups),
-                  .activation = parse_activation<FusedActivations>(activation),
-                  .dtype = input.scalar_type()};
+  Call call{.step = kStep<ChannelNorm>,
+            .operands = {input, value(weight), value(bias)},
+            .form = parse_form(reduction),
+            .size = std::move(groups),
+            .activation = parse_activation<FusedActivations>(activation),
+            .dtype = input.scalar_type()};
+  call.operands[kGradOutput] = grad_output;
   const Gradients found = dispatch_backward(call, stats, {mask[0], mask[1], mask[2]});
   return {optional(found[kInput]), optional(found[Weight::slot]), optional(found[Bias::slot])};
 }
@@ -93,6 +95,21 @@ Triple activation_backward(const Tensor& grad_output, const Tensor& input, Maybe
   const bool gated = call.step == kStep<GatedActivation>;
   return {found[kInput], optional(gated ? found[kPartner] : Tensor()),
           optional(gated ? Tensor() : found[kPartner])};
+}
+
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>
+fused_backward(Name step, const Tensor& input, Maybe a, Maybe b, Maybe c, Maybe d,
+               const Tensor& grad_output, Maybe grad_summed, Maybe stats, Name form,
+               c10::SymInt size, Name activation, double eps, at::ArrayRef<double> options,
+               ScalarType dtype, std::array<bool, 5> mask) {
+  Call call = parse_call(step, {input, value(a), value(b), value(c), value(d)}, form,
+                         std::move(size), activation, eps, options, dtype);
+  call.operands[kGradOutput] = grad_output;
+  call.operands[kGradSummed] = value(grad_summed);
+  const Gradients found =
+      dispatch_backward(call, value(stats), {mask[0], mask[1], mask[2], mask[3], mask[4]});
+  return {optional(found[0]), optional(found[1]), optional(found[2]), optional(found[3]),
+          optional(found[4])};
 }
 
 }  // namespace
@@ -128,6 +145,12 @@ TORCH_LIBRARY_FRAGMENT(warpnorm, library) {
       "_activation_backward(Tensor grad_output, Tensor input, Tensor? up, Tensor? bias, str kind, "
       "bool packed, bool bias_gradient) -> (Tensor, Tensor?, Tensor?)",
       activation_backward);
+  define(
+      "_fused_backward(str step, Tensor input, Tensor? a, Tensor? b, Tensor? c, Tensor? d, "
+      "Tensor grad_output, Tensor? grad_summed, Tensor? stats, str form, SymInt size, "
+      "str activation, float eps, float[] options, ScalarType dtype, bool[5] wanted) "
+      "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+      fused_backward);
 }
 
 }  // namespace warpnorm::ops::stored

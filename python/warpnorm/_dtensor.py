@@ -19,8 +19,8 @@ Arguments = dict[str, Any]
 Layout = Sequence[Placement]  # One placement for each dimension of the mesh.
 
 
-# The arguments of `_fused` and `_fused_backward` that hold a step's operands, in its order.
-SLOTS = ("input", *"abcde")
+# The arguments of `_fused` and `_fused_gradients` that hold a step's operands, in its order.
+SLOTS = ("input", *"abcdef")
 
 
 def free_dims(family: str, call: Arguments) -> Sequence[int]:
@@ -86,7 +86,8 @@ def on_meta(tensor: Tensor) -> Tensor:
 
 
 def named(op: Any, args: Sequence[Any]) -> tuple[Arguments, dict[str, Tensor]]:
-    call = dict(zip((argument.name for argument in parameters_of(op)), args, strict=True))
+    # The dispatcher leaves out the last argument if it has its default.
+    call = dict(zip((argument.name for argument in parameters_of(op)), args, strict=False))
     return call, {name: value for name, value in call.items() if isinstance(value, Tensor)}
 
 
@@ -94,7 +95,7 @@ def named(op: Any, args: Sequence[Any]) -> tuple[Arguments, dict[str, Tensor]]:
 def dispatch(cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     call, tensors = named(op, args)
     family, names, declared = torch.ops.warpnorm._declaration(call["step"])
-    known = dict.fromkeys(("grad_output", "grad_summed", "stats"), "element")
+    known = dict.fromkeys(("branch", "grad_output", "grad_summed", "stats"), "element")
     known |= zip(SLOTS, declared, strict=False)
     extents = {name: known[name] for name in tensors}
     operands = {name: tensors[name] for name in tensors if extents[name] != "key"}
@@ -159,7 +160,7 @@ def update_running_stats(cls: type, op: Any, types: Any, args: Any, kwargs: Any)
 
 
 torch.library.register_torch_dispatch("warpnorm::_fused", DTensor, dispatch)
-torch.library.register_torch_dispatch("warpnorm::_fused_backward", DTensor, dispatch)
+torch.library.register_torch_dispatch("warpnorm::_fused_gradients", DTensor, dispatch)
 torch.library.register_torch_dispatch(
     "warpnorm::_update_running_stats", DTensor, update_running_stats
 )

@@ -25,6 +25,6 @@ def _load_and_call(kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_on_first_use() -> None:
-    for name in ("_fused", "_fused_backward", "_update_running_stats"):
+    for name in ("_fused", "_fused_gradients", "_update_running_stats"):
         kernel = partial(_load_and_call, torch.library.get_kernel(f"warpnorm::{name}", "Python"))
         _library.impl(name, kernel, "Python", with_keyset=True)

@@ -17,13 +17,20 @@ from warpnorm._ops.activations import (
 from warpnorm._ops.channel_norms import batch_norm, group_norm, instance_norm, weight_norm
 from warpnorm._ops.channels_first_norms import channels_first_layer_norm, channels_first_rms_norm
 from warpnorm._ops.gated_norm import gated_rms_norm
-from warpnorm._ops.modulated_norms import modulated_layer_norm, modulated_rms_norm
+from warpnorm._ops.modulated_norms import (
+    add_modulated_layer_norm,
+    add_modulated_rms_norm,
+    modulated_layer_norm,
+    modulated_rms_norm,
+)
 from warpnorm._ops.quantized_norm import quantized_rms_norm
 from warpnorm._ops.row_norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 __all__ = [
     "activation",
     "add_layer_norm",
+    "add_modulated_layer_norm",
+    "add_modulated_rms_norm",
     "add_rms_norm",
     "batch_norm",
     "channels_first_layer_norm",

@@ -40,7 +40,7 @@ def test_each_op_with_a_cpu_kernel_has_a_cuda_kernel():
         {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
         for key in ("CPU", "CUDA")
     )
-    assert {"warpnorm::_fused", "warpnorm::_fused_backward"} <= on_cpu
+    assert {"warpnorm::_fused", "warpnorm::_fused_gradients"} <= on_cpu
     assert on_cuda == on_cpu
 
 

@@ -95,6 +95,10 @@ STEPS = [
     "modulated_rms_norm",
     "add_layer_norm_dropout",
     "add_rms_norm_dropout_alone",
+    "add_layer_norm_dropout_scaled",
+    "add_rms_norm_scaled",
+    "add_modulated_layer_norm",
+    "add_modulated_rms_norm",
     "quantized_rms_norm",
 ]
 ROWS += [
@@ -112,6 +116,7 @@ ROWS += [
         for half in (BF16, FP16)
     ),
     Case("modulated_layer_norm", (3, 70, 1152), BF16),  # Several blocks to a sample.
+    Case("add_modulated_layer_norm", (2, 70, 264), BF16, dtypes={"residual": FP32}),
     Case("modulated_rms_norm", (2, 3, 2056), BF16, dtypes={"scale": FP32, "shift": FP32}),
 ]
 CHANNELS = [

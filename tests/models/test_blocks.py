@@ -23,11 +23,12 @@ def plain_norm(module, x):
 
 
 def plain_stack(stack, x):
-    for sublayer, norm in zip(stack.sublayers, stack.norms, strict=False):
+    scales = getattr(stack, "layer_scales", [1] * len(stack.sublayers))
+    for sublayer, scale, norm in zip(stack.sublayers, scales, stack.norms, strict=False):
         if stack.placement == "pre":
-            x = x + sublayer(plain_norm(norm, x))
+            x = x + scale * sublayer(plain_norm(norm, x))
         else:
-            x = plain_norm(norm, x + sublayer(x))
+            x = plain_norm(norm, x + scale * sublayer(x))
     return plain_norm(stack.norms[-1], x) if stack.placement == "pre" else x
 
 
@@ -51,6 +52,25 @@ def test_the_stack_matches_plain_pytorch(placement, norm, device):
     assert isinstance(stack.norms[0], {"layer": nn.LayerNorm, "rms": nn.RMSNorm}[norm])
     x = torch.randn(2, 5, WIDTH, device=device, requires_grad=True)
     assert_same_with_gradients(stack(x), plain_stack(stack, x), [x, *stack.parameters()])
+
+
+@placements
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_layer_scale_is_learned_inside_each_add(placement, norm):
+    stack = make_stack(placement=placement, norm=norm, layer_scale=0.1)
+    x = torch.randn(2, 5, WIDTH, requires_grad=True)
+    with KernelCount() as kernels:
+        got = stack(x)
+    assert (kernels.fused, kernels.counts["aten::mul"]) == (len(stack.norms), 0)
+    assert torch.equal(torch.fx.symbolic_trace(stack)(x), got)
+    assert_same_with_gradients(got, plain_stack(stack, x), [x, *stack.parameters()])
+
+
+def test_layer_scales_start_at_the_given_value_even_if_that_is_zero():
+    for value in (0.0, 0.25):
+        stack = ResidualStack([nn.Tanh(), nn.Tanh()], WIDTH, layer_scale=value)
+        assert [scale.tolist() for scale in stack.layer_scales] == [[value] * WIDTH] * 2
+        assert f"layer_scale={value}" in repr(stack)
 
 
 @placements
@@ -87,9 +107,9 @@ def test_a_traced_stack_keeps_its_dropout():
     assert torch.equal(*outputs)
 
 
-def test_a_stack_that_was_pickled_without_dropout_trains_without_it():
+def test_a_stack_that_was_pickled_without_the_newer_options_trains_without_them():
     stack, x = make_stack().train(), torch.randn(5, WIDTH)
-    del stack.__dict__["dropout"]
+    del stack.__dict__["dropout"], stack.__dict__["layer_scale"]
     assert_near(stack(x), plain_stack(stack, x))
     assert "dropout" not in repr(stack)
 

@@ -73,8 +73,8 @@ def test_the_rewriter_knows_a_kind_in_each_spelling(fresh_compiler, function, ki
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.warpnorm._fused_backward.default:
-                seen.append(args[11])
+            if func is torch.ops.warpnorm._fused_gradients.default:
+                seen.append(args[14])
             return func(*args, **(kwargs or {}))
 
     compiled = torch.compile(gate, backend="warpnorm")

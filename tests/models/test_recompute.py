@@ -276,7 +276,7 @@ def test_an_output_with_three_readers_is_made_once():
         loss = sum(reader(normed).sum() for reader in readers)
     assert kernels_in_backward(loss) == {
         "warpnorm::_fused(row_norm)": 1,
-        "warpnorm::_fused_backward(row_norm)": 1,
+        "warpnorm::_fused_gradients(row_norm)": 1,
     }
 
 

@@ -1,5 +1,5 @@
 """Every op that the benchmark measures, by name."""
 
-from . import activations, channels, fusions, rows
+from . import activations, channels, fusions, residuals, rows
 
-OPS = {op.name: op for part in (rows, activations, channels, fusions) for op in part.OPS}
+OPS = {op.name: op for part in (rows, activations, channels, fusions, residuals) for op in part.OPS}

@@ -33,7 +33,7 @@ struct DropoutNorm : Affine<> {
     at.gradient(Residual{}, grad);
   }
 
- private:
+ protected:
   // A product, so that a dropped NaN stays NaN, as in torch.
   template <typename At, typename M = typename At::Math>
   static WARPNORM_INLINE ValueAt<At> drop(const At& at, ValueAt<At> x) {

@@ -20,7 +20,7 @@ struct SliceSpans {
   Span<T> reads[kReads], writes[kGradients];
 
   SliceSpans(const ChannelArguments& args, Slice slice) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int slot = 0; slot < kReads; ++slot) reads[slot] = Span<T>(args.reads[slot], slice.offset);
 #pragma GCC unroll 8
     for (int slot = 0; slot < kGradients; ++slot) {

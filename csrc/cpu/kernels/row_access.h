@@ -69,7 +69,7 @@ struct Row {
       }
     };
     Variant::Step::Operands::for_each(open);
-    List<GradOutput, GradSummed>::for_each(open);
+    List<Branch, GradOutput, GradSummed>::for_each(open);
 #pragma GCC unroll 8
     for (int slot = 0; slot < kGradients; ++slot) {
       writes[slot] = Span<T>(args.writes[slot], row * args.width);

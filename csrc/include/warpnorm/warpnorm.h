@@ -28,19 +28,21 @@ WARPNORM_API at::Tensor rms_norm(const at::Tensor& input, at::IntArrayRef normal
                                  bool round_before_scale = false,
                                  std::optional<at::ScalarType> out_dtype = {});
 
-// These return (normed, summed), where summed = dropout(input) + residual in residual's dtype, or
-// without a residual in the input's.
+// These return (normed, summed), where summed = dropout(input) * branch_scale + residual in
+// residual's dtype, or without a residual in the input's. branch_scale broadcasts to the input.
 WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_layer_norm(
     const at::Tensor& input, const std::optional<at::Tensor>& residual,
     at::IntArrayRef normalized_shape, const std::optional<at::Tensor>& weight = {},
     const std::optional<at::Tensor>& bias = {}, double eps = 1e-5, double weight_offset = 0,
-    std::optional<at::ScalarType> out_dtype = {}, double dropout = 0);
+    std::optional<at::ScalarType> out_dtype = {}, double dropout = 0,
+    const std::optional<at::Tensor>& branch_scale = {});
 
 WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_rms_norm(
     const at::Tensor& input, const std::optional<at::Tensor>& residual,
     at::IntArrayRef normalized_shape, const std::optional<at::Tensor>& weight = {},
     std::optional<double> eps = {}, double weight_offset = 0, bool round_before_scale = false,
-    std::optional<at::ScalarType> out_dtype = {}, double dropout = 0);
+    std::optional<at::ScalarType> out_dtype = {}, double dropout = 0,
+    const std::optional<at::Tensor>& branch_scale = {});
 
 // rms_norm(input) * kind(gate), or rms_norm(input * kind(gate)). `kind` is "silu" or "sigmoid".
 WARPNORM_API at::Tensor gated_rms_norm(const at::Tensor& input, const at::Tensor& gate,
@@ -64,6 +66,18 @@ WARPNORM_API at::Tensor modulated_rms_norm(const at::Tensor& input, const at::Te
                                            const std::optional<at::Tensor>& weight = {},
                                            std::optional<double> eps = {},
                                            std::optional<at::ScalarType> out_dtype = {});
+
+// These return (the same of summed, summed), where summed = input * branch_scale + residual.
+WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_modulated_layer_norm(
+    const at::Tensor& input, const std::optional<at::Tensor>& residual, const at::Tensor& scale,
+    const std::optional<at::Tensor>& shift = {}, const std::optional<at::Tensor>& weight = {},
+    const std::optional<at::Tensor>& bias = {}, double eps = 1e-5,
+    const std::optional<at::Tensor>& branch_scale = {});
+
+WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_modulated_rms_norm(
+    const at::Tensor& input, const std::optional<at::Tensor>& residual, const at::Tensor& scale,
+    const std::optional<at::Tensor>& shift = {}, const std::optional<at::Tensor>& weight = {},
+    std::optional<double> eps = {}, const std::optional<at::Tensor>& branch_scale = {});
 
 // Returns {q, scale}, and summed third if there is a residual. It has no gradient.
 WARPNORM_API std::vector<at::Tensor> quantized_rms_norm(

@@ -43,6 +43,35 @@ void choose_dtype(Call& call, OptionalType out_dtype) {
   follow_autocast(call, call.centered() ? "aten::layer_norm" : "aten::rms_norm", out_dtype);
 }
 
+void align_samples(Call& call) {
+  const Tensor& input = call.input();
+  const int64_t dims = call.size.expect_int();
+  const Shape row = input.sym_sizes().slice(input.dim() - dims);
+  OperandCheck check("input", input);
+  c10::SmallVector<Tensor*, kOperands> samples;
+  int64_t rank = dims;
+  for (int slot = 0; slot < kOperands; ++slot) {
+    const Declaration::Slot& declared = call.declaration().operands[slot];
+    Tensor& operand = call.operands[slot];
+    if (declared.extent != Extent::Sample || !operand.defined()) continue;
+    // Only a branch scale may broadcast within a row.
+    check.operand(declared.name, Extent::Sample, operand,
+                  slot == BranchScale::slot ? Shape() : row);
+    samples.push_back(&operand);
+    rank = std::max(rank, operand.dim());
+  }
+  const auto varies = [&](int64_t d) {
+    return std::ranges::any_of(
+        samples, [&](const Tensor* each) { return -d <= each->dim() && each->sym_size(d) != 1; });
+  };
+  c10::SymDimVector shape(input.sym_sizes().slice(input.dim() - rank));
+  for (int64_t d = -rank; d < -dims && !varies(d); ++d) shape[rank + d] = 1;
+  for (int64_t d = -dims - 1; d >= -rank && !varies(d); --d) shape[rank + d] = 1;
+  for (Tensor* each : samples) {
+    if (!each->sym_sizes().equals(shape)) *each = each->expand_symint(shape);
+  }
+}
+
 Tensor in_format_of(const Tensor& input, const Tensor& result) {
   const at::MemoryFormat format = memory_format(input);
   const bool keeps = format != at::MemoryFormat::Contiguous && !transforms_active();
@@ -72,7 +101,6 @@ Pair run_keeping_format(Call& call) {
 // The key is drawn last, so that a refused call leaves the generator alone.
 void add_dropout(Call& call, double rate) {
   TORCH_CHECK_VALUE(rate >= 0 && rate <= 1, "warpnorm: dropout must be from 0 to 1, but is ", rate);
-  call.step = kStep<DropoutNorm>;
   if (rate == 0) return;
   check_forward(call);
   // A multiple of the draws' unit is exact in float, so that every type drops the same elements.
@@ -88,13 +116,19 @@ struct Settings {
   bool round_before_scale;
   OptionalType out_dtype;
   std::optional<double> dropout;  // Present if the call returns a sum.
+  const Tensor& branch_scale = kAbsent;
 };
 
 Pair any_norm(const Tensor& input, const Tensor& residual, Shape shape, const Tensor& weight,
               const Tensor& bias, const Settings& settings) {
   check_dense("weight", weight);
   check_dense("bias", bias);
+  check_dense("branch_scale", settings.branch_scale);
+  const bool scales = settings.branch_scale.defined();
   if (input.is_nested()) {
+    TORCH_CHECK(!scales || settings.branch_scale.dim() <= std::ssize(shape),
+                "warpnorm: for nested input, branch_scale must broadcast to normalized_shape ",
+                shape, ", but has shape ", settings.branch_scale.sym_sizes());
     const bool jagged = input.layout() == at::kJagged;
     const int64_t dims = jagged ? row_dims(input, shape) : std::ssize(shape);
     return map_nested(input, "residual", residual, dims, [&](const Tensor& x, const Tensor& r) {
@@ -115,10 +149,15 @@ Pair any_norm(const Tensor& input, const Tensor& residual, Shape shape, const Te
             .size = row_dims(input, shape),
             .eps = settings.eps,
             .options = affine_options(weight, settings.weight_offset, settings.round_before_scale)};
-  choose_dtype(call, settings.out_dtype);
-  if (settings.dropout && (*settings.dropout != 0 || !residual.defined())) {
-    add_dropout(call, *settings.dropout);
+  if (scales) {
+    call.step = kStep<ScaledNorm>;
+    call.operands[BranchScale::slot] = settings.branch_scale;
+  } else if (settings.dropout && (*settings.dropout != 0 || !residual.defined())) {
+    call.step = kStep<DropoutNorm>;
   }
+  choose_dtype(call, settings.out_dtype);
+  if (scales) align_samples(call);
+  if (settings.dropout) add_dropout(call, *settings.dropout);
   return run_keeping_format(call);
 }
 
@@ -151,9 +190,10 @@ WARPNORM_OP(Tensor, layer_norm, (Tensor, input), (Shape, normalized_shape),
 WARPNORM_OP(Pair, add_layer_norm, (Tensor, input), (TensorOrNone, residual),
             (Shape, normalized_shape), (OptionalTensor, weight, None), (OptionalTensor, bias, None),
             (double, eps, 1e-05), (FirstKeyword<double>, weight_offset, 0.0),
-            (OptionalType, out_dtype, None), (Chance, dropout, 0.0)) {
+            (OptionalType, out_dtype, None), (Chance, dropout, 0.0),
+            (OptionalTensor, branch_scale, None)) {
   return any_norm(input, residual, normalized_shape, value(weight), value(bias),
-                  {true, eps, weight_offset, false, out_dtype, dropout});
+                  {true, eps, weight_offset, false, out_dtype, dropout, value(branch_scale)});
 }
 
 WARPNORM_OP(Tensor, rms_norm, (Tensor, input), (Shape, normalized_shape),
@@ -173,10 +213,10 @@ WARPNORM_OP(Pair, add_rms_norm, (Tensor, input), (TensorOrNone, residual),
             (Shape, normalized_shape), (OptionalTensor, weight, None),
             (std::optional<double>, eps, None), (FirstKeyword<double>, weight_offset, 0.0),
             (bool, round_before_scale, False), (OptionalType, out_dtype, None),
-            (Chance, dropout, 0.0)) {
-  return any_norm(
-      input, residual, normalized_shape, rms_weight(input, weight), {},
-      {false, rms_eps(input, eps), weight_offset, round_before_scale, out_dtype, dropout});
+            (Chance, dropout, 0.0), (OptionalTensor, branch_scale, None)) {
+  return any_norm(input, residual, normalized_shape, rms_weight(input, weight), {},
+                  {false, rms_eps(input, eps), weight_offset, round_before_scale, out_dtype,
+                   dropout, value(branch_scale)});
 }
 
 }  // namespace warpnorm

@@ -1,12 +1,14 @@
-"""Adaptive LayerNorm and RMSNorm."""
+"""Adaptive LayerNorm and RMSNorm, with and without a residual."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from warpnorm._ops.declaring import op
 from warpnorm._ops.record import stock
-from warpnorm._ops.row_norms import layer_norm
-from warpnorm._ops.stock import affine, cast, offset_by, rows_over_rms, wide
+from warpnorm._ops.row_norms import SCALED, layer_norm, norm_of_sum
+from warpnorm._ops.stock import added, affine, cast, offset_by, rows_over_rms, wide
 
 
 @op(broadcast=("scale", "shift"))
@@ -51,3 +53,65 @@ def modulated_rms_norm(
     """
     normed = rows_over_rms(wide(input).contiguous(), 1, eps, wide(weight))
     return cast(affine(normed, offset_by(scale, 1), shift), out_dtype or input.dtype)
+
+
+@op(
+    details=SCALED,
+    full_size=("input", "residual"),
+    broadcast=("scale", "shift", "branch_scale"),
+    replay=partial(norm_of_sum, "modulated_layer_norm"),
+)
+def add_modulated_layer_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    branch_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns ``(modulated_layer_norm(summed), summed)`` of ``input * branch_scale + residual``.
+
+    It is the step between two sublayers of a DiT block, whose gate is the ``branch_scale``. The sum
+    is as in :func:`add_layer_norm`, and the first result has the input's dtype. Slices of one
+    projection are read in place.
+
+    >>> gate, shift, scale = torch.tensor([[[2.0, 0.0, 10.0, 20.0, 1.0, 2.0]]]).chunk(3, -1)
+    >>> update, stream = torch.tensor([[[1.0, 3.0]]]), torch.ones(1, 1, 2)
+    >>> warpnorm.add_modulated_layer_norm(update, stream, scale, shift, eps=0, branch_scale=gate)
+    (tensor([[[12., 17.]]]), tensor([[[3., 1.]]]))
+    """
+    summed = added(input, residual, branch_scale=branch_scale)
+    arguments = summed, scale, shift, weight, bias, eps
+    return stock(modulated_layer_norm)(*arguments, out_dtype=input.dtype), summed
+
+
+@op(
+    details=SCALED,
+    full_size=("input", "residual"),
+    broadcast=("scale", "shift", "branch_scale"),
+    replay=partial(norm_of_sum, "modulated_rms_norm"),
+)
+def add_modulated_rms_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    branch_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns ``(modulated_rms_norm(summed), summed)`` of ``input * branch_scale + residual``.
+
+    Otherwise as :func:`add_modulated_layer_norm`.
+
+    >>> update, stream, scale = torch.tensor([[0.0, 3.0], [1.0, 1.0], [1.0, -0.5]])
+    >>> warpnorm.add_modulated_rms_norm(update, stream, scale, branch_scale=torch.tensor(2.0))
+    (tensor([0.4000, 0.7000]), tensor([1., 7.]))
+    """
+    summed = added(input, residual, branch_scale=branch_scale)
+    arguments = summed, scale, shift, weight, eps
+    return stock(modulated_rms_norm)(*arguments, out_dtype=input.dtype), summed

@@ -13,16 +13,18 @@ from warpnorm._ops.record import Arguments, Replay, stock
 from warpnorm._ops.stock import added, affine, cast, offset_by, rounded, rows_over_rms, wide
 
 OFFSET = {"weight_offset": "{:g} + weight"}
+SCALED = {"branch_scale": "scaled branch"}
 
 
-def _norm_of_sum(norm: str, given: Arguments, results: tuple[Tensor, Tensor]) -> Replay | None:
-    """The sum holds what dropout did, so nothing is drawn again."""
-    input, (normed, summed) = given["input"], results
-    # Without the input, the call may lose its half type or its mixed ones.
-    if input.dtype not in (normed.dtype, summed.dtype) and (
-        given.get("round_before_scale") or input.itemsize > summed.itemsize
-    ):
-        return None
+def norm_of_sum(norm: str, given: Arguments, results: tuple[Tensor, Tensor]) -> Replay | None:
+    """The sum holds what dropout and the branch scale did, so neither is needed again."""
+    normed, summed = results
+    # Without them and the input, the call may lose its half type or its mixed ones.
+    for lost in (given["input"], given["branch_scale"]):
+        if lost is None or lost.dtype in (normed.dtype, summed.dtype):
+            continue
+        if given.get("round_before_scale") or lost.itemsize > summed.itemsize:
+            return None
     return Replay(normed, {**given, "input": summed, "out_dtype": normed.dtype}, norm)
 
 
@@ -80,9 +82,10 @@ def rms_norm(
 
 
 @op(
-    details=OFFSET | {"dropout": "dropout"},
+    details=OFFSET | {"dropout": "dropout"} | SCALED,
     full_size=("input", "residual"),
-    replay=partial(_norm_of_sum, "layer_norm"),
+    broadcast=("branch_scale",),
+    replay=partial(norm_of_sum, "layer_norm"),
 )
 def add_layer_norm(
     input: Tensor,
@@ -95,24 +98,35 @@ def add_layer_norm(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
     dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns ``(layer_norm(summed), summed)``, where ``summed = dropout(input) + residual``.
+    """Returns ``(layer_norm(summed), summed)`` of ``dropout(input) * branch_scale + residual``.
 
     ``summed`` has the residual's dtype, or without one the input's, and the norm sees it as stored.
     ``dropout`` is the chance that an element is zeroed; pass 0 in evaluation.
 
+    ``branch_scale`` is a tensor that broadcasts to the input, and has a gradient: ``[C]`` is
+    LayerScale, ``[B, 1, C]`` a DiT's gate, and ``[B, 1, 1]`` stochastic depth. The product is not
+    rounded before it is added. Backward keeps ``summed``, and the input too only if the scale
+    requires a gradient. A scale that broadcasts along the normalised dimensions is first written
+    out along them, which for ``[B, T, 1]`` takes a temporary of the input's size.
+
     >>> warpnorm.add_layer_norm(torch.tensor([1.0, 5.0]), torch.ones(2), [2], eps=0)
     (tensor([-1.,  1.]), tensor([2., 6.]))
+    >>> branch, gamma = torch.tensor([1.0, 5.0]), torch.tensor([8.0, 0.0])
+    >>> warpnorm.add_layer_norm(branch, torch.ones(2), [2], eps=0, branch_scale=gamma)
+    (tensor([ 1., -1.]), tensor([9., 1.]))
     """
-    summed, dtype = added(input, residual, dropout), out_dtype or input.dtype
+    summed, dtype = added(input, residual, dropout, branch_scale), out_dtype or input.dtype
     arguments = summed, normalized_shape, weight, bias, eps
     return stock(layer_norm)(*arguments, weight_offset=weight_offset, out_dtype=dtype), summed
 
 
 @op(
-    details=OFFSET | {"dropout": "dropout"},
+    details=OFFSET | {"dropout": "dropout"} | SCALED,
     full_size=("input", "residual"),
-    replay=partial(_norm_of_sum, "rms_norm"),
+    broadcast=("branch_scale",),
+    replay=partial(norm_of_sum, "rms_norm"),
 )
 def add_rms_norm(
     input: Tensor,
@@ -125,8 +139,9 @@ def add_rms_norm(
     round_before_scale: bool = False,
     out_dtype: torch.dtype | None = None,
     dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns ``(rms_norm(summed), summed)``, where ``summed = dropout(input) + residual``.
+    """Returns ``(rms_norm(summed), summed)`` of ``dropout(input) * branch_scale + residual``.
 
     ``summed`` has the residual's dtype, so a float32 stream can run under a bfloat16 model.
     Otherwise as :func:`add_layer_norm`.
@@ -136,7 +151,7 @@ def add_rms_norm(
     >>> normed.dtype, stream.dtype
     (torch.bfloat16, torch.float32)
     """
-    summed, dtype = added(input, residual, dropout), out_dtype or input.dtype
+    summed, dtype = added(input, residual, dropout, branch_scale), out_dtype or input.dtype
     options: Any = {"weight_offset": weight_offset, "round_before_scale": round_before_scale}
     normed = stock(rms_norm)(summed, normalized_shape, weight, eps, **options, out_dtype=dtype)
     return normed, summed

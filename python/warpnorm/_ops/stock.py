@@ -62,10 +62,13 @@ def rounded(x: Tensor, out_dtype: torch.dtype | None, *operands: Tensor | None) 
     return x.to(halves[0]).float() if halves else x
 
 
-def added(input: Tensor, residual: Tensor | None, dropout: float = 0.0) -> Tensor:
+def added(
+    input: Tensor, residual: Tensor | None, dropout: float = 0.0, branch_scale: Tensor | None = None
+) -> Tensor:
     x = wide(input)
     if dropout:  # ONNX's Dropout takes no ratio of 1.
         x = torch.zeros_like(x) if dropout == 1 else F.dropout(x, dropout)
+    x = affine(x, branch_scale)
     if residual is None:
         return cast(x, input.dtype).clone()
     return cast(x + wide(residual), residual.dtype)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Proxy
 
 from warpnorm._torch_internals import forward_hooks
@@ -22,6 +22,8 @@ def as_leaf(
         return None
     arguments = (input, *(each for each in rest if each is not None))
     keywords = {
-        name: value for name, value in keywords.items() if isinstance(value, Proxy) or value
+        name: value
+        for name, value in keywords.items()
+        if isinstance(value, Proxy | Tensor) or value
     }
     return tracer.create_proxy("call_module", tracer.path_of_module(module), arguments, keywords)

@@ -33,16 +33,22 @@ class ResidualStack(torch.nn.Module):
     `placement="pre"` computes `x + F(Norm(x))` and ends with one more norm. `"post"` computes
     `Norm(x + F(x))`. `norm` is `"layer"` or `"rms"`. With `fp32_residual` the stream stays in
     fp32 while the sublayers and the result have the input's dtype. In training, each element
-    of F's result is dropped with the chance `dropout`. Each keyword argument of a call goes to the
-    sublayers whose forward names it or takes `**kwargs`.
+    of F's result is dropped with the chance `dropout`. With `layer_scale`, F's result is multiplied
+    by a learned factor for each channel, which starts at that value (LayerScale); these are in
+    `layer_scales`. Each keyword argument of a call goes to the sublayers whose forward names it or
+    takes `**kwargs`.
 
     >>> sublayers = [warpnorm.nn.SwiGLU(16), torch.nn.Linear(16, 16)]
     >>> stack = warpnorm.nn.ResidualStack(sublayers, 16, norm="rms")
     >>> stack(torch.randn(2, 5, 16)).shape, len(stack.norms)
     (torch.Size([2, 5, 16]), 3)
+    >>> warpnorm.nn.ResidualStack(sublayers, 16, layer_scale=1e-5).layer_scales[1].shape
+    torch.Size([16])
     """
 
-    dropout: float = 0.0  # For a stack that was pickled without it.
+    # For a stack that was pickled without them.
+    dropout: float = 0.0
+    layer_scale: float | None = None
 
     def __init__(
         self,
@@ -56,6 +62,7 @@ class ResidualStack(torch.nn.Module):
         dropout: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        layer_scale: float | None = None,
     ) -> None:
         super().__init__()
         if placement not in ("pre", "post"):
@@ -72,6 +79,18 @@ class ResidualStack(torch.nn.Module):
         self.norms = torch.nn.ModuleList(
             _NORMS[norm](hidden_size, eps, device=device, dtype=dtype) for _ in range(count)
         )
+        self.layer_scale = layer_scale
+        if layer_scale is not None:
+            self.layer_scales = torch.nn.ParameterList(
+                torch.empty(hidden_size, device=device, dtype=dtype) for _ in self.sublayers
+            )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Resets the layer scales. The sublayers and the norms have methods of their own."""
+        if self.layer_scale is not None:
+            for scale in self.layer_scales:
+                torch.nn.init.constant_(scale, self.layer_scale)
 
     def forward(self, input: Tensor, **kwargs: Any) -> Tensor:
         if isinstance(kwargs, Proxy):  # This is the root of a trace, which knows no names.
@@ -83,21 +102,30 @@ class ResidualStack(torch.nn.Module):
         stream = _widened(input) if self.fp32_residual else input
         norms = list(self.norms)
         hidden = norms.pop(0)(input) if self.placement == "pre" else input
-        # A norm that a user has put in place of one of these need not know the keyword.
-        dropping = {"dropout": self.dropout} if self.training and self.dropout else {}
-        for sublayer, keywords, norm in zip(self.sublayers, selected, norms, strict=True):
-            update = sublayer(hidden, **keywords)
+        steps = zip(self.sublayers, selected, norms, strict=True)
+        for index, (sublayer, keywords, norm) in enumerate(steps):
+            update, options = sublayer(hidden, **keywords), self._add_options(index)
             if self.placement == "pre":
-                hidden, stream = norm(update, stream, **dropping)
+                hidden, stream = norm(update, stream, **options)
             else:
                 # The result has the update's dtype, and is the next stream.
-                stream, _ = norm(update.to(stream.dtype), stream, **dropping)
+                stream, _ = norm(update.to(stream.dtype), stream, **options)
                 hidden = stream.to(input.dtype)
         return hidden.to(input.dtype)
+
+    def _add_options(self, index: int) -> dict[str, Any]:
+        """Only those in use: a norm that a user has put in place of ours need not know the rest."""
+        options: dict[str, Any] = {}
+        if self.training and self.dropout:
+            options["dropout"] = self.dropout
+        if self.layer_scale is not None:
+            options["branch_scale"] = self.layer_scales[index]
+        return options
 
     def _select_keywords(self, kwargs: dict[str, Any]) -> list[dict[str, Any]]:
         return [select_keywords(sublayer, kwargs) for sublayer in self.sublayers]
 
     def extra_repr(self) -> str:
         options = f"placement={self.placement!r}, fp32_residual={self.fp32_residual}"
-        return options + options_repr(self, "dropout")
+        scaled = "" if self.layer_scale is None else f", layer_scale={self.layer_scale}"
+        return options + options_repr(self, "dropout") + scaled

@@ -29,9 +29,11 @@ def as_shape(shape: Any) -> list[int]:
         ) from None
 
 
-def _check_no_dropout(dropout: float) -> None:
+def _check_no_branch(dropout: float, branch_scale: Tensor | None) -> None:
     if dropout:
         raise ValueError(f"dropout={dropout} needs a residual to add the dropped input to")
+    if branch_scale is not None:
+        raise ValueError("branch_scale needs a residual to add the scaled input to")
 
 
 # torch.fx records the wrapped functions whole, so their choices are made when the graph runs.
@@ -43,12 +45,19 @@ def _layer_norm(
     offset: float,
     out_dtype: torch.dtype | None,
     dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
 ) -> Any:
     if residual is None:
-        _check_no_dropout(dropout)
+        _check_no_branch(dropout, branch_scale)
         return functional.layer_norm(input, *args, weight_offset=offset, out_dtype=out_dtype)
     return functional.add_layer_norm(
-        input, residual, *args, weight_offset=offset, out_dtype=out_dtype, dropout=dropout
+        input,
+        residual,
+        *args,
+        weight_offset=offset,
+        out_dtype=out_dtype,
+        dropout=dropout,
+        branch_scale=branch_scale,
     )
 
 
@@ -61,9 +70,10 @@ def _rms_norm(
     rounds: bool,
     out_dtype: torch.dtype | None,
     dropout: float = 0.0,
+    branch_scale: Tensor | None = None,
 ) -> Any:
     if residual is None:
-        _check_no_dropout(dropout)
+        _check_no_branch(dropout, branch_scale)
         return functional.rms_norm(
             input, *args, weight_offset=offset, round_before_scale=rounds, out_dtype=out_dtype
         )
@@ -75,14 +85,16 @@ def _rms_norm(
         round_before_scale=rounds,
         out_dtype=out_dtype,
         dropout=dropout,
+        branch_scale=branch_scale,
     )
 
 
 class LayerNorm(WithAdditions, torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on `warpnorm.layer_norm`.
 
-    Called with a residual, it runs `warpnorm.add_layer_norm` with the call's `dropout`, and returns
-    `(normed, summed)`. The weight starts at `1 - weight_offset`, so that the scale starts at 1.
+    Called with a residual, it runs `warpnorm.add_layer_norm` with the call's `dropout` and
+    `branch_scale`, and returns `(normed, summed)`. The weight starts at `1 - weight_offset`, so
+    that the scale starts at 1.
 
     >>> norm = warpnorm.nn.LayerNorm(4)
     >>> normed, summed = norm(torch.tensor([1.0, 3.0, 3.0, 9.0]), torch.ones(4))
@@ -117,15 +129,23 @@ class LayerNorm(WithAdditions, torch.nn.LayerNorm):
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, *, dropout: float = 0.0
+        self,
+        input: Tensor,
+        residual: Tensor | None = None,
+        *,
+        dropout: float = 0.0,
+        branch_scale: Tensor | None = None,
     ) -> Any:
-        if (
-            isinstance(input, Proxy)
-            and (leaf := as_leaf(self, LayerNorm, input, residual, dropout=dropout)) is not None
-        ):
-            return leaf
+        if isinstance(input, Proxy):
+            leaf = as_leaf(
+                self, LayerNorm, input, residual, dropout=dropout, branch_scale=branch_scale
+            )
+            if leaf is not None:
+                return leaf
         args = (self.normalized_shape, self.weight, self.bias, self.eps)
-        return _layer_norm(input, residual, args, self.weight_offset, self.out_dtype, dropout)
+        return _layer_norm(
+            input, residual, args, self.weight_offset, self.out_dtype, dropout, branch_scale
+        )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + options_repr(self, *self._options)
@@ -134,8 +154,9 @@ class LayerNorm(WithAdditions, torch.nn.LayerNorm):
 class RMSNorm(WithAdditions, torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on `warpnorm.rms_norm`.
 
-    Called with a residual, it runs `warpnorm.add_rms_norm` with the call's `dropout`, and returns
-    `(normed, summed)`. The weight starts at `1 - weight_offset`, so that the scale starts at 1.
+    Called with a residual, it runs `warpnorm.add_rms_norm` with the call's `dropout` and
+    `branch_scale`, and returns `(normed, summed)`. The weight starts at `1 - weight_offset`, so
+    that the scale starts at 1.
 
     >>> gemma_norm = warpnorm.nn.RMSNorm(4, eps=1e-6, weight_offset=1.0)
     >>> gemma_norm(torch.tensor([2.0, 4.0, 4.0, 10.0])).detach()
@@ -170,13 +191,19 @@ class RMSNorm(WithAdditions, torch.nn.RMSNorm):
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, *, dropout: float = 0.0
+        self,
+        input: Tensor,
+        residual: Tensor | None = None,
+        *,
+        dropout: float = 0.0,
+        branch_scale: Tensor | None = None,
     ) -> Any:
-        if (
-            isinstance(input, Proxy)
-            and (leaf := as_leaf(self, RMSNorm, input, residual, dropout=dropout)) is not None
-        ):
-            return leaf
+        if isinstance(input, Proxy):
+            leaf = as_leaf(
+                self, RMSNorm, input, residual, dropout=dropout, branch_scale=branch_scale
+            )
+            if leaf is not None:
+                return leaf
         args = (self.normalized_shape, self.weight, self.eps)
         return _rms_norm(
             input,
@@ -186,6 +213,7 @@ class RMSNorm(WithAdditions, torch.nn.RMSNorm):
             self.round_before_scale,
             self.out_dtype,
             dropout,
+            branch_scale,
         )
 
     def extra_repr(self) -> str:
