@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from warpnorm._torch_internals import FakeTensor, parameters_of
 
 ORDINARY_TYPES = (Tensor, nn.Parameter, FakeTensor)  # torch.export traces with the last.
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_ordinary(value: Any) -> bool:
@@ -31,6 +32,26 @@ def memory_of(tensor: Tensor) -> StorageWeakRef | None:
     """Equal for dense tensors that share their memory. It does not keep that alive."""
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return StorageWeakRef(tensor.untyped_storage()) if is_dense else None
+
+
+def fills_its_memory(tensor: Tensor) -> bool:
+    """Whether each element of its memory is one of its own, in whatever order."""
+    if tensor.untyped_storage().nbytes() != tensor.nbytes:
+        return False
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(order).is_contiguous()
+
+
+def whole_memory(tensor: Tensor) -> Tensor:
+    """All the memory in which it lies, as one row of its type."""
+    return tensor.detach().as_strided(
+        (tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0
+    )
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """The bit patterns of its values, by which NaN equals NaN, and 0 differs from -0."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

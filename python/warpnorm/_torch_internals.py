@@ -118,6 +118,26 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def packed_by(node: Any, name: str) -> Any:
+    """What the pack hook gave for the tensor that an autograd node saved under that name."""
+    return getattr(getattr(node, f"_raw_saved_{name}", None), "data", None)
+
+
+def saved_argument(node: Any, name: str) -> Any:
+    """One that an autograd node saved. torch gives a negative integer as unsigned."""
+    value = getattr(node, f"_saved_{name}")
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+
+
+def result_of(node: Any) -> tuple[list[int], torch.dtype]:
+    """The shape and the type of the first result of an autograd node's op."""
+    metadata = node._input_metadata[0]
+    return metadata.shape, metadata.dtype
+
+
+assert_on_device = torch._assert_async  # Any public check would wait for the device.
+
+
 def version_of(tensor: Tensor) -> int:
     """How often it, or a view of it, has been written to."""
     return tensor._version

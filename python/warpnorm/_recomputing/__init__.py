@@ -4,6 +4,8 @@ replays   the call that repeats an op, from its record
 scope     the hooks that see what autograd saves
 recipes   which saved tensors are an op's output
 outputs   whether an output still holds what its op wrote
+masks     a dropout's mask, as bits
+dropped   which saved tensors are a dropout's result
 saved     what is held in their place
 """
 
@@ -37,8 +39,9 @@ open_scopes: set[Scope] = set()
 def recompute() -> Iterator[None]:
     """Within the block, backward does not keep the outputs of warpnorm's norms and activations.
 
-    It makes each again when it needs it, from the input that the op keeps anyway. Gradients have
-    the same bits. Put the forward pass in the block; backward may run anywhere.
+    It makes each again when it needs it, from the input that the op keeps anyway. Of a dropout
+    it keeps torch's own mask, as bits, and makes the result again too. Gradients have the same
+    bits. Put the forward pass in the block; backward may run anywhere.
 
     >>> block = warpnorm.nn.SwiGLU(64)
     >>> with warpnorm.recompute():

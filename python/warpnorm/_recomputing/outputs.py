@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
 from warpnorm._recomputing.saved import Version
-from warpnorm._tensors import memory_of
+from warpnorm._tensors import memory_of, whole_memory
 
 # Each check reads the whole output, which is too dear for one of many small slices.
 _MOST_SLICES = 16
@@ -31,12 +31,18 @@ class Output:
         """Whether the tensor is the output or a view of it, with the values that the op wrote."""
         if tensor.dtype != self._dtype or memory_of(tensor) != self._memory:
             return False
-        return self._is_large(tensor) and (not tensor.is_cpu or _checksum(tensor) == self._checksum)
+        if not is_large_part(tensor, self._numel):
+            return False
+        return not tensor.is_cpu or _checksum(tensor) == self._checksum
 
     def is_cast_to(self, copy: Tensor, view: Tensor) -> bool:
         """Whether the copy holds the values that the op wrote, and its view reads them."""
         output = self._tensor()
-        if output is None or output.stride() != self._strides or not self._is_large(view):
+        if (
+            output is None
+            or output.stride() != self._strides
+            or not is_large_part(view, self._numel)
+        ):
             return False
         if (view.dtype, memory_of(view)) != (copy.dtype, memory_of(copy)):
             return False
@@ -45,14 +51,14 @@ class Output:
             not compares or _checksum(output.detach().to(copy.dtype)) == _checksum(copy)
         )
 
-    def _is_large(self, view: Tensor) -> bool:
-        return view.numel() * _MOST_SLICES >= self._numel
+
+def is_large_part(view: Tensor, whole: int) -> bool:
+    return view.numel() * _MOST_SLICES >= whole
 
 
 def _checksum(tensor: Tensor) -> tuple[int, list[int]]:
     """Of all its memory: the wrapping sum of the 64-bit words, and the bytes left over."""
-    count, per_word = tensor.untyped_storage().nbytes() // tensor.itemsize, 8 // tensor.itemsize
-    values = tensor.detach().as_strided((count,), (1,), 0)
-    if (rest := count % per_word) == 0:
+    values = whole_memory(tensor)
+    if (rest := values.numel() % (8 // tensor.itemsize)) == 0:
         return int(values.view(torch.int64).sum()), []
     return int(values[:-rest].view(torch.int64).sum()), values[-rest:].view(torch.uint8).tolist()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from warpnorm._recomputing.outputs import Output
-from warpnorm._recomputing.saved import Saved, Source, Version
+from warpnorm._recomputing.saved import Saved, Source, view_of, with_strides
 from warpnorm._tensors import is_in_memory
 from warpnorm._torch_internals import base_of, version_of
 
@@ -23,10 +23,7 @@ class Ingredient(NamedTuple):
 
     def load(self) -> Tensor:
         """With the strides that it had, which offloading may change and the bits depend on."""
-        value = self.saved.load()
-        if value.stride() == self.strides:
-            return value
-        return value.new_empty_strided(value.shape, self.strides).copy_(value)
+        return with_strides(self.saved.load(), self.strides)
 
 
 class Recipe:
@@ -66,7 +63,7 @@ class Recipes:
         node: Any = output.grad_fn
         node.metadata[self._key] = weakref.ref(recipe)
 
-    def _at(self, node: Any, output_nr: int) -> Recipe | None:
+    def at(self, node: Any, output_nr: int) -> Recipe | None:
         reference = node.metadata.get(self._key)
         recipe = reference and reference()
         is_valid = recipe and recipe.output_nr == output_nr and not recipe.output.version.changed
@@ -84,7 +81,7 @@ class Recipes:
         output_nr = tensor.output_nr
         # An alias that is no view, as the rewriter makes, counts its own writes. It must have none.
         is_alias = type(base.grad_fn).__name__ == "AliasBackward0" and version_of(base) == 0
-        while (recipe := self._at(node, output_nr)) is None and (
+        while (recipe := self.at(node, output_nr)) is None and (
             node is not base.grad_fn or is_alias
         ):
             # A custom function that returns a view may have written to it behind autograd's back.
@@ -95,18 +92,12 @@ class Recipes:
             if node is None:
                 return None
         if recipe is not None and recipe.output.is_read_by(tensor):
-            return recipe, _view(tensor, recipe.source(), guarded)
+            return recipe, view_of(tensor, recipe.source(), guarded)
         is_copy = node.name() == "ToCopyBackward0" and version_of(base) == 0
-        recipe = self._at(*node.next_functions[0]) if is_copy else None
+        recipe = self.at(*node.next_functions[0]) if is_copy else None
         if recipe is not None and recipe.output.is_cast_to(base, tensor):
-            return recipe, _view(tensor, _cast(base, recipe.source()), guarded)
+            return recipe, view_of(tensor, _cast(base, recipe.source()), guarded)
         return None
-
-
-def _view(tensor: Tensor, whole: Source, guarded: bool) -> Saved:
-    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    version = Version(tensor) if guarded else None
-    return Saved(Source(lambda: whole().as_strided(*geometry)), version)
 
 
 def _cast(copy: Tensor, original: Source) -> Source:

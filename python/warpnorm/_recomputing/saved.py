@@ -76,6 +76,30 @@ class Saved:
         return self.source()
 
 
+class Slot:
+    """What autograd holds for one saved tensor."""
+
+    saved: Saved
+    recipe: object = None  # That of the op which saved it. It lasts as long as the slot.
+    is_mask = False
+
+    def __init__(self, is_at_hand: bool) -> None:
+        self.is_at_hand = is_at_hand  # No other hooks hold it, so it can be loaded at any time.
+
+
+def view_of(tensor: Tensor, whole: Source, guarded: bool) -> Saved:
+    """Saves the tensor as a view of what the source makes."""
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    version = Version(tensor) if guarded else None
+    return Saved(Source(lambda: whole().as_strided(*geometry)), version)
+
+
+def with_strides(value: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if value.stride() == strides:
+        return value
+    return value.new_empty_strided(value.shape, strides).copy_(value)
+
+
 def keep(tensor: Tensor, hooks: Hooks | None = None) -> Saved:
     """Saves the tensor as autograd would under these hooks."""
     if hooks is not None:

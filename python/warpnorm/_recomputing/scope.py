@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from warpnorm._recomputing.dropped import find_dropped
+from warpnorm._recomputing.masks import keep_as_bits
 from warpnorm._recomputing.recipes import MAX_DEPTH, Ingredient, Recipe, Recipes
-from warpnorm._recomputing.saved import Hooks, Saved, keep
+from warpnorm._recomputing.saved import Hooks, Saved, Slot, keep
 from warpnorm._tensors import is_in_memory
 from warpnorm._torch_internals import base_of, innermost_saved_tensors_hooks, never_traced
 
@@ -16,13 +18,6 @@ FindReplay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]]
 
 
 _COMMON_RECIPES = Recipes()
-
-
-class Slot:
-    """What autograd holds for one saved tensor."""
-
-    saved: Saved
-    recipe: Recipe | None = None  # That of the op which saved it. It lasts as long as the slot.
 
 
 class Copied:
@@ -56,11 +51,13 @@ class Scope:
 
     @never_traced
     def pack(self, tensor: Tensor) -> Slot:
-        slot = Slot()
-        if self._held_back is None:
-            slot.saved = self._save(tensor)
-        else:
+        slot = Slot(is_at_hand=self._outer is None)
+        if self._held_back is not None:
             self._held_back.append((slot, tensor))
+        elif bits := keep_as_bits(tensor, self._outer):
+            slot.saved, slot.is_mask = bits, True
+        else:
+            slot.saved = self._save(tensor)
         return slot
 
     @staticmethod
@@ -76,6 +73,8 @@ class Scope:
             recipe, saved = found
             recipe.source().shared = True
             return saved
+        if self._outer is None and (dropped := find_dropped(tensor, self._recipes)):
+            return dropped
         return keep(tensor, self._outer)
 
     def _keep(self, operand: Tensor) -> Saved:
