@@ -194,6 +194,27 @@ def test_models_keep_less_and_get_the_same_gradients(setting, how):
     assert kept[1] < (0.9 if saves else 1.01) * kept[0]
 
 
+def with_a_break(x, first, second):
+    hidden = first(x)
+    torch._dynamo.graph_break()
+    return second(hidden)
+
+
+@pytest.mark.parametrize("breaks", [False, True], ids=["whole", "broken"])
+def test_a_patched_model_still_recomputes_once_it_is_compiled(breaks, fresh_compiler):
+    blocks = small_block()[:3], small_block()[:3]
+    model = Apply(with_a_break if breaks else lambda x, first, second: second(first(x)), *blocks)
+    twins, x, kept = [model, copy.deepcopy(model)], torch.randn(512, 8), []
+    for twin, flag in zip(twins, (False, True), strict=True):
+        warpnorm.patch(twin, recompute=flag)
+        twin.compile(backend="warpnorm", fullgraph=not breaks)
+        with making_again(flag):
+            twin(x).sum().backward()
+        kept.append(bytes_kept(lambda twin=twin: twin(x).sum()))
+    same_bits(*map(gradients, twins))
+    assert kept[1] < 0.75 * kept[0]
+
+
 def residual_block(x, first, norm, second, last):
     hidden = last(second(F.relu(norm(first(x)), inplace=True)))
     hidden += x

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,8 @@ def compile_graph(
     after_fusing: Callable[[], None] = lambda: None,  # Where `explain` reads the graph.
 ) -> Callable[..., Any]:
     settings = parse(mode, options or {})
+    if _recomputing.is_asked_of(module.graph):
+        settings = replace(settings, recompute=True)
     _log(fuse_graphs(module, inputs, settings))
     after_fusing()
     for each in dict.fromkeys(_graphs(module)):

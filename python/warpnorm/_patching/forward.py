@@ -111,7 +111,10 @@ def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
         # accelerate binds a forward's function to the module itself.
         patch = self if type(self) is Patch else self._warpnorm
         if is_dynamo_compiling():
-            return (_compiled if patch.fuses else _stock)(patch.module(), args, kwargs)
+            run = _compiled if patch.fuses else _stock
+            if patch.recomputes:
+                return _recomputed(run, patch.module(), args, kwargs)
+            return run(patch.module(), args, kwargs)
         if patch.recomputes:
             with _recomputing.recompute():
                 return patch.call(args, kwargs)
@@ -186,6 +189,12 @@ def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
                 while_compiling(_recomputing.mark_patched_call)
                 return result
     return _stock(module, args, kwargs)
+
+
+def _recomputed(run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """At a graph break Dynamo leaves this function to Python, and the block covers every piece."""
+    with _recomputing.recompute():
+        return run(module, args, kwargs)
 
 
 @constant_when_compiled

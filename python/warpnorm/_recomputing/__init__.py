@@ -10,13 +10,13 @@ saved     what is held in their place
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from warpnorm._recomputing.replays import Recording
@@ -27,12 +27,15 @@ from warpnorm._torch_internals import (
     compiling_here,
     innermost_saved_tensors_hooks,
     lift_hooks_for_transforms,
+    never_traced,
     nodes_of_current_module,
     rename,
+    while_compiling,
 )
 
 # Of all threads. While it is empty, the ops need not look for a scope.
 open_scopes: set[Scope] = set()
+_IN_BLOCK = "warpnorm_recompute"
 
 
 @contextmanager
@@ -48,18 +51,26 @@ def recompute() -> Iterator[None]:
     ...     loss = block(torch.randn(8, 64)).sum()
     >>> loss.backward()
     """
-    if compiling_here() or not allows_saved_tensors_hooks() or Scope.innermost():
+    if torch.compiler.is_dynamo_compiling():
         yield
-        return
-    lift_hooks_for_transforms(Scope.innermost)
-    scope = Scope(innermost_saved_tensors_hooks())
-    open_scopes.add(scope)
-    try:
-        with saved_tensors_hooks(scope.pack, scope.unpack):
+        if torch.is_grad_enabled():
+            while_compiling(_note_block)
+    else:
+        with _open_scope():
             yield
-    finally:
-        open_scopes.remove(scope)
-        scope.close()
+
+
+@never_traced  # Around a graph break, Dynamo would compile each function that this calls.
+def _open_scope() -> ExitStack:
+    closing = ExitStack()
+    if not compiling_here() and allows_saved_tensors_hooks() and not Scope.innermost():
+        lift_hooks_for_transforms(Scope.innermost)
+        scope = Scope(innermost_saved_tensors_hooks())
+        closing.enter_context(saved_tensors_hooks(scope.pack, scope.unpack))
+        open_scopes.add(scope)
+        closing.callback(open_scopes.remove, scope)
+        closing.callback(scope.close)
+    return closing
 
 
 def recording(ops: Any) -> Any:
@@ -77,6 +88,18 @@ def remakeable(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
 def saving_unseen() -> AbstractContextManager[None]:
     """Within the block, autograd saves tensors as usual, but no hook around it gets them."""
     return saved_tensors_hooks(keep, Saved.load)
+
+
+def _note_block(context: Any) -> None:
+    """On the nodes, since DDP cuts a graph into new ones. The same bits are safe to ask of all."""
+    if not torch.compiler.is_exporting():
+        for node in context.graph().nodes:
+            node.meta[_IN_BLOCK] = True
+
+
+def is_asked_of(graph: Graph) -> bool:
+    """Whether Dynamo traced a `recompute` block into the graph."""
+    return any(_IN_BLOCK in node.meta for node in graph.nodes)
 
 
 def mark(node: Node) -> None:

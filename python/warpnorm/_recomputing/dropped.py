@@ -105,7 +105,7 @@ def _dropout(node: Any) -> Step | None:
         return partial(_times, slot.saved)
     if node.name() == "NativeDropoutBackward0" and (slot := _own_slot(node, "result1")):
         p = saved_argument(node, "p")
-        return partial(_kept, slot.saved, p) if saved_argument(node, "train") and p < 1 else None
+        return partial(_kept, slot.saved, p) if p < 1 else None
     return None
 
 
