@@ -34,8 +34,14 @@ def test_it_broadcasts_over_rows_in_any_way(backend, op):
 def test_it_broadcasts_within_a_row(backend, op):
     for extent in WITHIN_A_ROW:
         parity.check(scaled(op, extent, torch.float64, backend.device))
-        call = scaled(op, extent, torch.bfloat16, backend.device)
-        parity.check(call, wrt=["input", "residual"])
+        parity.check(scaled(op, extent, torch.bfloat16, backend.device))
+
+
+def test_the_columns_shares_of_one_gradient_may_cancel(backend):
+    call = scaled(OP["add_rms_norm_scaled"], (), torch.bfloat16, backend.device, shape=(2, 2))
+    call.input.copy_(torch.tensor([[1024, -1024], [1, 0]]))
+    grads = [torch.zeros_like(call.input), torch.ones_like(call.input)]
+    assert parity.run(call, grads)["grad_branch_scale"] == 1
 
 
 @pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, channels_last])

@@ -72,12 +72,14 @@ WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_modulated_layer_norm(
     const at::Tensor& input, const std::optional<at::Tensor>& residual, const at::Tensor& scale,
     const std::optional<at::Tensor>& shift = {}, const std::optional<at::Tensor>& weight = {},
     const std::optional<at::Tensor>& bias = {}, double eps = 1e-5,
-    const std::optional<at::Tensor>& branch_scale = {});
+    const std::optional<at::Tensor>& branch_scale = {},
+    std::optional<at::ScalarType> out_dtype = {});
 
 WARPNORM_API std::tuple<at::Tensor, at::Tensor> add_modulated_rms_norm(
     const at::Tensor& input, const std::optional<at::Tensor>& residual, const at::Tensor& scale,
     const std::optional<at::Tensor>& shift = {}, const std::optional<at::Tensor>& weight = {},
-    std::optional<double> eps = {}, const std::optional<at::Tensor>& branch_scale = {});
+    std::optional<double> eps = {}, const std::optional<at::Tensor>& branch_scale = {},
+    std::optional<at::ScalarType> out_dtype = {});
 
 // Returns {q, scale}, and summed third if there is a residual. It has no gradient.
 WARPNORM_API std::vector<at::Tensor> quantized_rms_norm(

@@ -6,7 +6,7 @@
 namespace warpnorm::ops {
 namespace {
 
-Pair modulate(Call call, OptionalType out_dtype = {}) {
+Pair modulate(Call call, OptionalType out_dtype) {
   const Tensor& input = call.input();
   choose_dtype(call, out_dtype);
   check_dense("input", input);
@@ -35,12 +35,13 @@ WARPNORM_OP(Tensor, modulated_layer_norm, (Tensor, input), (Tensor, scale),
 WARPNORM_OP(Pair, add_modulated_layer_norm, (Tensor, input), (TensorOrNone, residual),
             (Tensor, scale), (OptionalTensor, shift, None), (OptionalTensor, weight, None),
             (OptionalTensor, bias, None), (double, eps, 1e-05),
-            (FirstKeyword<OptionalTensor>, branch_scale, None)) {
+            (FirstKeyword<OptionalTensor>, branch_scale, None), (OptionalType, out_dtype, None)) {
   return modulate({.step = kStep<ModulatedSumNorm>,
                    .operands = {input, value(weight), value(bias), scale, value(shift), residual,
                                 value(branch_scale)},
                    .form = Form::Centered,
-                   .eps = eps});
+                   .eps = eps},
+                  out_dtype);
 }
 
 WARPNORM_OP(Tensor, modulated_rms_norm, (Tensor, input), (Tensor, scale),
@@ -56,8 +57,8 @@ WARPNORM_OP(Tensor, modulated_rms_norm, (Tensor, input), (Tensor, scale),
 
 WARPNORM_OP(Pair, add_modulated_rms_norm, (Tensor, input), (TensorOrNone, residual),
             (Tensor, scale), (OptionalTensor, shift, None), (OptionalTensor, weight, None),
-            (std::optional<double>, eps, None),
-            (FirstKeyword<OptionalTensor>, branch_scale, None)) {
+            (std::optional<double>, eps, None), (FirstKeyword<OptionalTensor>, branch_scale, None),
+            (OptionalType, out_dtype, None)) {
   return modulate({.step = kStep<ModulatedSumNorm>,
                    .operands = {input,
                                 rms_weight(input, weight),
@@ -67,7 +68,8 @@ WARPNORM_OP(Pair, add_modulated_rms_norm, (Tensor, input), (TensorOrNone, residu
                                 residual,
                                 value(branch_scale)},
                    .form = Form::Uncentered,
-                   .eps = rms_eps(input, eps)});
+                   .eps = rms_eps(input, eps)},
+                  out_dtype);
 }
 
 }  // namespace warpnorm

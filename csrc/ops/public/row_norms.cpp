@@ -68,7 +68,12 @@ void align_samples(Call& call) {
   for (int64_t d = -rank; d < -dims && !varies(d); ++d) shape[rank + d] = 1;
   for (int64_t d = -dims - 1; d >= -rank && !varies(d); --d) shape[rank + d] = 1;
   for (Tensor* each : samples) {
-    if (!each->sym_sizes().equals(shape)) *each = each->expand_symint(shape);
+    if (each->sym_sizes().equals(shape)) continue;
+    // The columns' shares of one gradient may cancel, so they must not be rounded to a half type.
+    const bool sums_columns = each->dim() == 0 || each->sym_size(-1) != shape.back();
+    if (sums_columns && each->requires_grad())
+      *each = each->to(accumulator_type(each->scalar_type()));
+    *each = each->expand_symint(shape);
   }
 }
 

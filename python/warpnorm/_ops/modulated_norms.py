@@ -71,12 +71,12 @@ def add_modulated_layer_norm(
     eps: float = 1e-5,
     *,
     branch_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns ``(modulated_layer_norm(summed), summed)`` of ``input * branch_scale + residual``.
 
     It is the step between two sublayers of a DiT block, whose gate is the ``branch_scale``. The sum
-    is as in :func:`add_layer_norm`, and the first result has the input's dtype. Slices of one
-    projection are read in place.
+    and the dtypes are as in :func:`add_layer_norm`. Slices of one projection are read in place.
 
     >>> gate, shift, scale = torch.tensor([[[2.0, 0.0, 10.0, 20.0, 1.0, 2.0]]]).chunk(3, -1)
     >>> update, stream = torch.tensor([[[1.0, 3.0]]]), torch.ones(1, 1, 2)
@@ -85,7 +85,7 @@ def add_modulated_layer_norm(
     """
     summed = added(input, residual, branch_scale=branch_scale)
     arguments = summed, scale, shift, weight, bias, eps
-    return stock(modulated_layer_norm)(*arguments, out_dtype=input.dtype), summed
+    return stock(modulated_layer_norm)(*arguments, out_dtype=out_dtype or input.dtype), summed
 
 
 @op(
@@ -103,6 +103,7 @@ def add_modulated_rms_norm(
     eps: float | None = None,
     *,
     branch_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns ``(modulated_rms_norm(summed), summed)`` of ``input * branch_scale + residual``.
 
@@ -114,4 +115,4 @@ def add_modulated_rms_norm(
     """
     summed = added(input, residual, branch_scale=branch_scale)
     arguments = summed, scale, shift, weight, eps
-    return stock(modulated_rms_norm)(*arguments, out_dtype=input.dtype), summed
+    return stock(modulated_rms_norm)(*arguments, out_dtype=out_dtype or input.dtype), summed

@@ -18,12 +18,14 @@ SCALED = {"branch_scale": "scaled branch"}
 
 def norm_of_sum(norm: str, given: Arguments, results: tuple[Tensor, Tensor]) -> Replay | None:
     """The sum holds what dropout and the branch scale did, so neither is needed again."""
-    normed, summed = results
-    # Without them and the input, the call may lose its half type or its mixed ones.
-    for lost in (given["input"], given["branch_scale"]):
-        if lost is None or lost.dtype in (normed.dtype, summed.dtype):
-            continue
-        if given.get("round_before_scale") or lost.itemsize > summed.itemsize:
+    (normed, summed), scale = results, given["branch_scale"]
+    lost = [given["input"].dtype]
+    if scale is not None:  # A learned one that the columns share is read in float32.
+        widened = scale.requires_grad and scale.shape[-1:] != summed.shape[-1:]
+        lost.append(torch.promote_types(scale.dtype, torch.float32) if widened else scale.dtype)
+    # Without those operands, the call may lose its half type or its mixed ones.
+    for dtype in set(lost) - {normed.dtype, summed.dtype}:
+        if given.get("round_before_scale") or dtype.itemsize > summed.itemsize:
             return None
     return Replay(normed, {**given, "input": summed, "out_dtype": normed.dtype}, norm)
 
