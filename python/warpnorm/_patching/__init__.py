@@ -2,6 +2,7 @@
 
 A model goes through these in order:
 
+parts, hub_kernels   the models within a pipeline, and the layers that `kernels` has replaced
 report, survey       which modules to patch, and why not the others
 forward              what is installed on each, and what pickles of it need
 calls, plans         a kind of call, and the function that serves it, which is made by:
@@ -18,13 +19,14 @@ from torch import nn
 
 from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.forward import Patch, has_own_train, install, patch_of, uninstall
+from warpnorm._patching.parts import as_module, called_parts
 from warpnorm._patching.report import PatchReport, examine
 
 _Exclusion = str | type[nn.Module] | nn.Module
 
 
 def patch(
-    model: nn.Module,
+    model: object,
     *,
     dry_run: bool = False,
     exclude: _Exclusion | Iterable[_Exclusion] = (),
@@ -37,6 +39,10 @@ def patch(
     With `recompute`, each call of `model` runs under :func:`warpnorm.recompute`.
     With `dry_run` nothing is changed. Returns a printable report.
 
+    `model` may also be an object that has models as attributes, such as a diffusers pipeline. Their
+    names then start with the attribute's, and `recompute` acts on the calls of each. Layers that
+    the `kernels` package has replaced are taken over, and `unpatch` gives them back.
+
     >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.GELU(), torch.nn.ELU())
     >>> report = warpnorm.patch(model)
     >>> report.fused
@@ -44,27 +50,18 @@ def patch(
     >>> list(report.skipped)
     ['2']
     """
-    _check_model(model)
+    model = as_module(model)
     excluded = _excluded(model, exclude)
-    own = patch_of(model)
-    if recompute and not (own and (own.fuses or own.recomputes)):
-        if is_wrapped(model):
-            raise ValueError(
-                "recompute=True needs the model's own forward, but it is already wrapped: patch "
-                "first, or call the model within `with warpnorm.recompute():`"
-            )
-        if type(model).forward is nn.Module.forward:
-            raise ValueError(
-                f"recompute=True acts on calls of the model, but {type(model).__name__} has no "
-                "forward: call its parts within `with warpnorm.recompute():`"
-            )
+    recomputing = called_parts(model) if recompute else []
+    for part in recomputing:
+        _check_can_recompute(part)
     report = examine(model, excluded, dry_run)
     if not dry_run:
         fused = [model.get_submodule(name) for name in report.fused]
         for module in fused:
             _patch_for(module).fuses = True
-        if recompute:
-            _patch_for(model).recomputes = True
+        for part in recomputing:
+            _patch_for(part).recomputes = True
         for module in model.modules():
             if patch_of(module) or (
                 fused and has_own_train(module) and "train" not in vars(module)
@@ -73,8 +70,8 @@ def patch(
     return report
 
 
-def unpatch(model: nn.Module) -> None:
-    """Gives every patched module in `model` its class's forward back.
+def unpatch(model: object) -> None:
+    """Gives every patched module in `model` the forward that it had before.
 
     >>> norm = torch.nn.LayerNorm(8)
     >>> _ = warpnorm.patch(norm)
@@ -82,8 +79,7 @@ def unpatch(model: nn.Module) -> None:
     >>> norm.forward.__func__ is torch.nn.LayerNorm.forward
     True
     """
-    _check_model(model)
-    for module in model.modules():
+    for module in as_module(model).modules():
         uninstall(module)
 
 
@@ -91,9 +87,19 @@ def _patch_for(module: nn.Module) -> Patch:
     return patch_of(module) or install(module, fuses=False)._warpnorm
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+def _check_can_recompute(model: nn.Module) -> None:
+    if (own := patch_of(model)) and (own.fuses or own.recomputes):
+        return
+    if is_wrapped(model):
+        raise ValueError(
+            "recompute=True needs the model's own forward, but it is already wrapped: patch "
+            "first, or call the model within `with warpnorm.recompute():`"
+        )
+    if type(model).forward is nn.Module.forward:
+        raise ValueError(
+            f"recompute=True acts on calls of the model, but {type(model).__name__} has no "
+            "forward: call its parts within `with warpnorm.recompute():`"
+        )
 
 
 def _excluded(model: nn.Module, exclude: _Exclusion | Iterable[_Exclusion]) -> set[int]:

@@ -20,6 +20,7 @@ from warpnorm import _recomputing
 from warpnorm._native import bindings
 from warpnorm._patching.calls import CallKind, describe_call
 from warpnorm._patching.children import is_wrapped
+from warpnorm._patching.hub_kernels import is_kernelized, kernel_of
 from warpnorm._patching.plans import Plan, known_plan, plan_for
 from warpnorm._torch_internals import (
     REPLICATE,
@@ -40,6 +41,7 @@ class Patch:
         self.fuses, self.recomputes = fuses, recomputes
         self.run: Callable[..., Any] = _unplanned  # The plan that served the last call.
         self.misses = 0  # The calls for which there was no plan.
+        self.kernel: Callable[..., Any] | None = None  # The forward that it has taken over from.
         _patches.add(self)
 
     def __reduce__(self) -> Any:
@@ -69,8 +71,12 @@ class Patch:
         return plan_for(module, call) if self.misses <= _PATIENCE or is_due else None
 
     def put_in_place(self) -> None:
-        if (self.fuses or self.recomputes) and not is_wrapped(self.module()):
-            vars(self.module())["forward"] = self.forward
+        module = self.module()
+        if self.fuses and (kernel := kernel_of(module)):
+            self.kernel = kernel
+        elif is_wrapped(module) or not (self.fuses or self.recomputes):
+            return
+        vars(module)["forward"] = self.forward
 
     def train_module(self, *args: Any, **kwargs: Any) -> Any:
         """A model's own `train` may reset its layers' forwards, as transformers' does."""
@@ -163,10 +169,13 @@ def install(module: Any, fuses: bool = True, recomputes: bool = False) -> Any:
 
 def uninstall(module: nn.Module) -> None:
     if patch := patch_of(module):
+        patch.put_in_place()  # `kernels` may have chosen again since.
         patch.fuses, patch.recomputes, patch.run = False, False, _unplanned
         if not is_wrapped(module):  # A wrapper still calls it.
             for name in patch.added():
                 vars(module).pop(name, None)
+            if patch.kernel and is_kernelized(module):
+                vars(module)["forward"] = MethodType(patch.kernel, module)
 
 
 def new_patched(original: type, fuses: bool = True, recomputes: bool = False) -> nn.Module:

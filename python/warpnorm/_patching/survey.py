@@ -18,6 +18,7 @@ from warpnorm._fusing.labels import WHY_UNFUSED
 from warpnorm._ops.kinds import TORCH_KINDS
 from warpnorm._patching.calls import typical_call
 from warpnorm._patching.children import is_wrapped
+from warpnorm._patching.hub_kernels import kernel_of
 from warpnorm._patching.plans import Plan, plan_for
 from warpnorm._torch_internals import children_of
 
@@ -33,7 +34,7 @@ def obstacle(module: nn.Module) -> str | None:
     """Why the module's forward cannot be replaced, whatever it computes."""
     if isinstance(module, torch.jit.ScriptModule):
         return "is scripted"
-    if is_wrapped(module):
+    if is_wrapped(module) and not kernel_of(module):
         return "has a forward that is already wrapped"
     if not isinstance(type(module).forward, FunctionType):
         return "is called in its own way"
