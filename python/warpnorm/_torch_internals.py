@@ -4,6 +4,7 @@ Each says why nothing public serves. When a new torch breaks something, look her
 """
 
 import gc
+import inspect
 import sys
 import threading
 from collections import defaultdict
@@ -408,6 +409,63 @@ def compile_with_inductor(module: GraphModule, inputs: list[Any], settings: dict
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(module, inputs, config_patches=settings)
+
+
+# Dynamo's 8 suits a compiler. `generate` alone needs a graph for each mix of one row or several,
+# one token or several, padding or none, and an empty cache or a filled one.
+RECOMPILE_LIMIT = 64
+
+
+@cache
+def adjust_dynamo_for(backend_name: str) -> None:
+    """A process-wide hook, installed when torch looks the backend up. No other backend is affected.
+
+    A backend is called only once a graph has been traced, too late to prevent two things that leave
+    code to Python: the limit on a function's graphs, and a graph break within a checkpoint.
+    """
+    from unittest.mock import patch
+
+    from torch._dynamo import config, convert_frame, side_effects
+
+    compile_frame, effects = convert_frame._compile, side_effects.SideEffects
+    signature = inspect.signature(compile_frame)
+    default_limit = config._config["recompile_limit"].default  # type: ignore[attr-defined]
+
+    @wraps(compile_frame)
+    def compile_adjusted(*args: Any, **kwargs: Any) -> Any:
+        backend = signature.bind(*args, **kwargs).arguments["compiler_fn"]
+        splitter = getattr(backend, "__self__", None)  # DDP puts one before the backend.
+        backend = getattr(splitter, "backend_compile_fn", backend)
+        if getattr(backend, "__name__", None) != backend_name:
+            return compile_frame(*args, **kwargs)
+        limit = config.recompile_limit
+        with (
+            config.patch(recompile_limit=RECOMPILE_LIMIT if limit == default_limit else limit),
+            patch.object(effects, "store_attr", _undoable_in_checkpoints(effects.store_attr)),
+        ):
+            return compile_frame(*args, **kwargs)
+
+    convert_frame._compile = compile_adjusted
+
+
+def _undoable_in_checkpoints(store: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo lets a checkpoint set an attribute if it puts the old value back, but only a constant.
+
+    With the `kernels` package installed, each attention layer of transformers sets one to a dict.
+    So Dynamo is shown a constant for that check, and still breaks the graph if the value stays.
+    """
+    from torch._dynamo.variables import ConstantVariable
+
+    def store_attr(effects: Any, owner: Any, name: str, value: Any, *rest: Any, **kw: Any) -> None:
+        output = effects.output_graph_weakref()
+        within = output and output.current_tracer.source_target
+        if within is not torch.ops.higher_order.tag_activation_checkpoint:
+            return store(effects, owner, name, value, *rest, **kw)
+        shown = value if value.is_python_constant() else ConstantVariable.create("<not undone>")
+        store(effects, owner, name, shown, *rest, **kw)
+        effects.store_attr_mutations[owner][name] = value
+
+    return store_attr
 
 
 def marked_dims(value: Any) -> set[int]:

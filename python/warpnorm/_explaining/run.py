@@ -13,7 +13,6 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
-from warpnorm._fusing.backend import compile_graph
 from warpnorm._fusing.labels import WHY_UNFUSED, describe
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.spellings import is_fused, op_of
@@ -30,11 +29,18 @@ class Run:
         self.compiled: set[str] = set()
 
     def call(self, args: Any, kwargs: Any) -> None:
+        def warpnorm(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+            """Under the backend's name, since Dynamo is adjusted for that."""
+            return self._compile(module, inputs)
+
         model = self.model
-        with torch.compiler.set_stance("default", force_backend=self._compile):
-            torch.compile(lambda: model(*args, **kwargs), backend="eager")()
+        # The stance also reaches what is compiled already.
+        with torch.compiler.set_stance("default", force_backend=warpnorm):
+            torch.compile(lambda: model(*args, **kwargs), backend="warpnorm")()
 
     def _compile(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        from warpnorm._fusing.backend import compile_graph  # Which imports Dynamo.
+
         first_caller = self._caller()
         nodes = list(_nodes(module))
         compiled = {name for node in nodes for name in self._path(node, first_caller)}

@@ -19,9 +19,15 @@ from warpnorm._fusing.options import Options, parse
 from warpnorm._fusing.patterns import channels, rows
 from warpnorm._fusing.spellings import is_fused
 from warpnorm._fusing.values import example, symbols_in
-from warpnorm._torch_internals import checkpoint_context, compile_with_inductor, marked_dims
+from warpnorm._torch_internals import (
+    adjust_dynamo_for,
+    checkpoint_context,
+    compile_with_inductor,
+    marked_dims,
+)
 
 log = logging.getLogger("warpnorm")
+adjust_dynamo_for("warpnorm")  # So nothing imports this file before it is to compile.
 
 
 def compile_graph(
