@@ -169,7 +169,7 @@ template <typename F, typename Step, typename Acc = typename F::Acc>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     row_backward_kernel(int64_t first_block, RowArguments args, TilePlan plan, Phase phase,
                         Totals<Acc>* tile_totals, Acc* partials) {
-  constexpr int kPacks = row_backward_packs(Step::kSpecialised, F::kSize);
+  constexpr int kPacks = row_backward_packs(Step::kSpecialised, Step::kScales, F::kSize);
   constexpr bool kCentered = Step::kMayCenter;
   const bool centered = kCentered && args.centered;
   const TileBlock block(plan, first_block + blockIdx.x);
@@ -213,44 +213,22 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     }
 
     const auto means = means_from(args, totals, stats.rstd);
-    const auto at_pack = [&](int pack, auto read) {
-      const auto report = reporter<false>(args, sums, row.index, tile, pack);
-      return at<kCentered>(args, row.index, tile, pack, read, report);
-    };
-    const auto source_gradient = [&](const auto& here) {
-      return Terms<F>::template of<Step>(here, stats)
-          .template source_gradient<kCentered>(means, stats.rstd);
-    };
-    if constexpr (Step::kScales && F::kAligned) {
-      // The three operands of the sum's gradient fit only in the registers that the norm's leave.
-      const auto reader = [&](const auto& from, const Row<F>& of, int pack) {
-        return [&, pack](auto operand) { return from.read(args, of, tile, pack, operand); };
+    if constexpr (Step::kSums && kPacks <= kTilePacks) packs.fetch(args, row, tile, GradSummed{});
+    if constexpr (Step::kScales) packs.fetch(args, row, tile, Branch{});
+    tile.for_each([&](int pack) {
+      const auto read = [&]<typename Operand>(Operand operand) {
+        if constexpr (Operand::slot == kGradSummed && kPacks > kTilePacks) {  // No room to fetch.
+          const Array& from = row.reads[kGradSummed];
+          return F::widen(F::read(from, tile.column(pack)), from.dtype);
+        } else {
+          return packs.read(args, row, tile, pack, operand);
+        }
       };
-      typename F::Values gradient[kPacks];
-      tile.for_each([&](int pack) {
-        gradient[pack] = source_gradient(at_pack(pack, reader(packs, row, pack)));
-      });
-      constexpr List<GradSummed, Branch, BranchScale> kLate;
-      const Row<F> rest(args, row.index, kLate);
-      RowPacks<F, kPacks> late;
-      kLate.for_each([&](auto operand) { late.fetch(args, rest, tile, operand); });
-      tile.for_each([&](int pack) {
-        Step::source_backward(at_pack(pack, reader(late, rest, pack)), gradient[pack]);
-      });
-    } else {
-      if constexpr (Step::kSums && kPacks == kTilePacks) packs.fetch(args, row, tile, GradSummed{});
-      tile.for_each([&](int pack) {
-        const auto here = at_pack(pack, [&]<typename Operand>(Operand operand) {
-          if constexpr (Operand::slot == kGradSummed && kPacks > kTilePacks) {  // No room to fetch.
-            const Array& from = row.reads[kGradSummed];
-            return F::widen(F::read(from, tile.column(pack)), from.dtype);
-          } else {
-            return packs.read(args, row, tile, pack, operand);
-          }
-        });
-        Step::source_backward(here, source_gradient(here));
-      });
-    }
+      const auto report = reporter<false>(args, sums, row.index, tile, pack);
+      const auto here = at<kCentered>(args, row.index, tile, pack, read, report);
+      const auto terms = Terms<F>::template of<Step>(here, stats);
+      Step::source_backward(here, terms.template source_gradient<kCentered>(means, stats.rstd));
+    });
   }
   if (phase == Phase::Reduce) return;
   // Found afresh, so that it holds no registers during the loop.
@@ -282,7 +260,8 @@ void launch_rows(const RowArguments& args, const TilePlan& plan, Acc* partials, 
 void row_backward(const RowArguments& args, Runtime& runtime) {
   visit_step<Family::Rows>(args.step, [&]<typename Step>(Step) {
     if constexpr (!Step::kQuantizes) {
-      const TilePlan plan = plan_row_backward(args, Step::kSpecialised, device_of(runtime));
+      const TilePlan plan =
+          plan_row_backward(args, Step::kSpecialised, Step::kScales, device_of(runtime));
       visit_row_format(plan.packing, [&]<typename F>(F) {
         auto* partials =
             scratch<typename F::Acc>(runtime, plan.sets.count * plan.row_blocks * args.width);

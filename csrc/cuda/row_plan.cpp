@@ -45,9 +45,10 @@ TilePlan plan_row_forward(const RowArguments& args, bool specialised, bool holds
   return plan;
 }
 
-TilePlan plan_row_backward(const RowArguments& args, bool specialised, const Device& device) {
+TilePlan plan_row_backward(const RowArguments& args, bool specialised, bool scales,
+                           const Device& device) {
   const Packing packing = row_packing(args);
-  int packs = std::min(row_backward_packs(specialised, packing.size),
+  int packs = std::min(row_backward_packs(specialised, scales, packing.size),
                        device.tuning.backward_elements / packing.size);
   // Fewer packs leave registers to read the next row ahead, but not at the price of a second pass.
   if (packing.size > 1 && args.width <= int64_t{kTilePacks} * packing.size * kBackwardThreads) {

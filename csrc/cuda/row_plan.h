@@ -1,4 +1,4 @@
-// The launch plans of the row kernels. `specialised` is the step's kSpecialised.
+// The launch plans of the row kernels. `specialised` and `scales` are as in the RowStep.
 #pragma once
 
 #include "cuda/plan.h"
@@ -6,8 +6,9 @@
 namespace warpnorm::cuda {
 
 // Row backward holds up to 32 elements a thread, so that 512 threads cover a row of 16,384. Other
-// steps have more operands to hold.
-WARPNORM_INLINE constexpr int row_backward_packs(bool specialised, int pack_size) {
+// steps have more operands to hold: up to six with a branch scale.
+WARPNORM_INLINE constexpr int row_backward_packs(bool specialised, bool scales, int pack_size) {
+  if (scales && pack_size > 1) return 2;
   return specialised && pack_size < 8 ? 8 : kTilePacks;
 }
 
@@ -26,6 +27,7 @@ bool has_wide_columns(const RowArguments& args, const Packing& packing);
 // `holds` is whether the step has a kernel that holds its row in registers.
 TilePlan plan_row_forward(const RowArguments& args, bool specialised, bool holds,
                           const Device& device);
-TilePlan plan_row_backward(const RowArguments& args, bool specialised, const Device& device);
+TilePlan plan_row_backward(const RowArguments& args, bool specialised, bool scales,
+                           const Device& device);
 
 }  // namespace warpnorm::cuda
