@@ -47,6 +47,16 @@ extern "C" const char* mismatches() {
   expect("relu6", wn::relu6(5 * x), (5 * x).clamp(0, 6));
   expect("hardswish", wn::hardswish(3 * x), x * (3 * x + 3).clamp(0, 6) / 2);
 
+  const at::Tensor target = z.argmax(2).squeeze(1),
+                   logits = y[0].slice(0, 0, 3).mm(x[0].t()) + bias;
+  const at::Tensor log_p = ((logits * 0.5 / 3).tanh() * 3).log_softmax(1);
+  const at::Tensor losses =
+      -0.75 * log_p.gather(1, target.unsqueeze(1)).squeeze(1) - log_p.mean(1) / 4;
+  expect("cross_entropy", wn::cross_entropy(logits, target, -1, "none", 0.25, 0.5, 3), losses);
+  expect("linear_cross_entropy",
+         wn::linear_cross_entropy(y[0].slice(0, 0, 3), x[0], target, bias, -1, "sum", 0.25, 0.5, 3),
+         losses.sum());
+
   const auto quantized = wn::quantized_rms_norm(x, {8}, weight - 1, eps, y, 1, at::kChar);
   expect("quantized_rms_norm", quantized.at(0) * quantized.at(1), rms(x + y), 0.03);
   expect("quantized_rms_norm", quantized.at(2), x + y);

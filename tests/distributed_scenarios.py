@@ -545,6 +545,29 @@ def tensor_and_sequence_parallel_training_matches_one_process(mesh):
     assert_same_parameters(parallel, single)
 
 
+@scenario
+def losses_have_the_global_mean_under_any_sharding(mesh):
+    target = torch.tensor([3, -100, -100, 0, 6])  # The ranks count unlike numbers of rows.
+
+    def with_target(function, placement, **options):
+        def call(input, *head):
+            labels = distribute(target, mesh, placement) if isinstance(input, DTensor) else target
+            return function(input, *head[:1], labels, *head[1:], **options)
+
+        return call
+
+    everywhere = Replicate()
+    for reduction in ("mean", "none"):
+        for logits, labels in ((Shard(0), Shard(0)), (Shard(1), everywhere), (Partial(), Shard(0))):
+            loss = with_target(warpnorm.cross_entropy, labels, reduction=reduction, softcap=2.0)
+            (result,), (grad,), _ = compare(mesh, loss, ((5, 7), logits))
+            assert reduction == "none" or result.placements == (everywhere,)
+            assert logits != Shard(0) or grad.placements == (Shard(0),)
+        for rows, classes in ((Shard(0), everywhere), (Shard(0), Shard(0)), (everywhere, Shard(0))):
+            loss = with_target(warpnorm.linear_cross_entropy, rows, reduction=reduction)
+            compare(mesh, loss, ((5, 3), rows), ((7, 3), classes), ((7,), classes))
+
+
 def run_all(rank, folder):
     """Writes each scenario's traceback, or null if it passed, to `folder`/<rank>.json."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

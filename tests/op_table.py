@@ -7,6 +7,7 @@ parity.check(call)
 import inspect
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -51,7 +52,7 @@ class Call:
 
     @property
     def differentiable(self):
-        return {name: x for name, x in self.tensors.items() if name not in RUNNING}
+        return {name: x for name, x in self.tensors.items() if name not in (*RUNNING, "target")}
 
     @property
     def input(self):
@@ -62,6 +63,10 @@ class Call:
     def adds(self):
         """Whether it returns `summed` after its output."""
         return self.function.startswith("add_")
+
+    @property
+    def is_loss(self):
+        return "target" in self.arguments
 
     @property
     def packed(self):
@@ -149,6 +154,24 @@ class Op:
             return x * math.sqrt(math.prod(shape) / max(1, x.numel()))
         # An offset and a spread, or a norm that ignored its statistics would nearly pass.
         return 1.5 * x + 0.5 if name in FULL_SIZE else x
+
+
+class Loss(Op):
+    """Its shape is that of the logits. Every third row is ignored, from the second on."""
+
+    def call(self, shape=None, dtype=torch.float32, device="cpu", *, seed=0, features=24):
+        rows, classes = shape or (7, 37)
+        generator = torch.Generator().manual_seed(seed)
+        draw = partial(torch.randn, generator=generator)
+        target = torch.randint(classes, (rows,), generator=generator)
+        target[1::3] = self.options.get("ignore_index", -100)
+        if self.takes("weight"):
+            weight = 3 * draw(classes, features) / math.sqrt(features)
+            floats = {"input": draw(rows, features), "weight": weight, "bias": draw(classes)}
+        else:
+            floats = {"input": 3 * draw(rows, classes) + 0.5}
+        given = {name: x.to(device, dtype) for name, x in floats.items() if name in self.tensors}
+        return Call(self.function, given | {"target": target.to(device)} | self.options)
 
 
 _AFFINE = "input weight bias"
@@ -240,7 +263,15 @@ DROPPING = [
     ),
 ]
 QUANTIZED = Op("quantized_rms_norm", "quantized_rms_norm", "row", "input weight")
-OP = {op.name: op for op in [*OPS, FLOORED, *DROPPING, QUANTIZED]}
+# The losses have tests of their own, since a row's result is one number.
+_CAPPED = {"reduction": "none", "label_smoothing": 0.1, "scale": 0.7, "softcap": 4.0}
+LOSSES = [
+    Loss("cross_entropy", "cross_entropy", "loss", "input"),
+    Loss("cross_entropy_capped", "cross_entropy", "loss", "input", _CAPPED),
+    Loss("linear_cross_entropy", "linear_cross_entropy", "loss", "input weight bias"),
+    Loss("linear_cross_entropy_capped", "linear_cross_entropy", "loss", "input weight", _CAPPED),
+]
+OP = {op.name: op for op in [*OPS, FLOORED, *DROPPING, QUANTIZED, *LOSSES]}
 
 
 def family(*names):

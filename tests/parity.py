@@ -94,6 +94,8 @@ def result_error(call, name, got, want, floor=1.0):
     """
     if not want.size:
         return 0.0
+    if name == "output" and call.is_loss:
+        return error(got.reshape(-1, 1), want.reshape(-1, 1), floor)
     if name in RUNNING and floor:  # Each channel is a group.
         return error(got[:, None], want[:, None], floor)
     if name.removeprefix("grad_") in MODULATION:
@@ -136,6 +138,8 @@ def expect(call):
 
 
 def output_dtypes(call):
+    if call.is_loss:
+        return (torch.promote_types(call.input.dtype, torch.float32),)
     dtype = call.arguments.get("out_dtype") or call.input.dtype
     if "up" in call.tensors:
         dtype = torch.promote_types(dtype, call["up"].dtype)
@@ -147,6 +151,8 @@ def random_grads(call):
     shape = list(call.input.shape)
     if call.packed:
         shape[-1] //= 2
+    if call.is_loss:
+        shape = shape[:1] if call.arguments.get("reduction") == "none" else []
     generator = torch.Generator().manual_seed(1234)
     grads = [torch.randn(shape, generator=generator) for _ in output_dtypes(call)]
     if call.arguments.get("activation") == "relu":

@@ -377,3 +377,51 @@ def weight_norm(v, g, dim=0):
         return {"v": gain / length * (grad - direction * along), "g": along.reshape(g.shape)}
 
     return {"output": gain * direction}, backward
+
+
+# ---- Losses ----
+
+
+def cross_entropy(
+    input,
+    target,
+    *,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    scale=1.0,
+    softcap=None,
+):
+    counted = target != ignore_index
+    z, slope = np.where(counted[:, None], input, 0) * scale, scale
+    if softcap is not None:
+        z = softcap * np.tanh(z / softcap)
+        slope = scale * (1 - (z / softcap) ** 2)
+    chosen = np.arange(z.shape[1]) == np.where(counted, target, 0)[:, None]
+    # Both sums leave out their largest term, so that a probability near 1 keeps its digits.
+    z = z - z.max(1, keepdims=True)
+    top = np.arange(z.shape[1]) == z.argmax(1)[:, None]
+    log_p = z - np.log1p(np.where(top, 0, np.exp(z)).sum(1, keepdims=True))
+    excess = np.where(chosen, np.expm1(log_p), np.exp(log_p))
+    losses = -log_p[chosen]
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * log_p.mean(1)
+        excess += label_smoothing * (chosen - 1 / z.shape[1])
+    share = 1 / counted.sum() if reduction == "mean" else 1
+    losses = np.where(counted, losses, 0) * share
+
+    def backward(grad):
+        return {"input": (counted * grad * share)[:, None] * slope * excess}
+
+    return {"output": losses if reduction == "none" else np.asarray(losses.sum())}, backward
+
+
+def linear_cross_entropy(input, weight, target, bias=None, **options):
+    logits = input @ weight.T + (0 if bias is None else bias)
+    outputs, to_logits = cross_entropy(logits, target, **options)
+
+    def backward(grad):
+        grad = to_logits(grad)["input"]
+        return {"input": grad @ weight, "weight": grad.T @ input, "bias": grad.sum(0)}
+
+    return outputs, backward

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from op_table import FULL_SIZE, KINDS, MODULATION, OP, OPS, QUANTIZED, SHAPES
+from op_table import FULL_SIZE, KINDS, LOSSES, MODULATION, OP, OPS, QUANTIZED, SHAPES
 from warpnorm import nn
 
 _TRACKED = {"affine": True, "track_running_stats": True}
@@ -79,6 +79,7 @@ class EveryModule(torch.nn.Module):
 
 VARIANTS = [
     *OPS,
+    *LOSSES,
     *[OP["activation"].using("input", kind=kind) for kind in KINDS],
     OP["layer_norm"].using("input", normalized_shape=(5, 37)),
     OP["layer_norm"].using("input bias"),
@@ -117,6 +118,10 @@ class EveryFunction(torch.nn.Module):
             full["gate"] = torch.cat([x, x.flip(1)], -1) if op.packed else x.flip(-1)
             tokens = x[:, :1] if op.per_sample else x
             full |= {"scale": tokens.flip(-1), "shift": -tokens, "branch_scale": tokens / 2}
+            if call.is_loss:
+                tokens = x.flatten(0, 1)[:, : call.input.shape[1]]
+                target = torch.where(tokens[:, 0] > 1, -100, tokens.argmin(1))
+                full = {"input": tokens, "target": target}
             own = {k: full[k] if k in full else getattr(self, f"{k}_{i}") for k in call.tensors}
             outputs += call.replace(**own)()
         return outputs

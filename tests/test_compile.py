@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import parity
 import plain
 import warpnorm
-from op_table import FULL_SIZE, OP, OPS, RUNNING, SHAPES, Call, channels_last, rows
+from op_table import FULL_SIZE, LOSSES, OP, OPS, RUNNING, SHAPES, Call, channels_last, rows
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def step(function, call):
     return outputs, grads, [call[name] for name in RUNNING if name in call.tensors]
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS + LOSSES)
 def test_opcheck(device, op):
     call = op.call(device=device).with_leaves()
     torch.library.opcheck(getattr(torch.ops.warpnorm, call.function).default, (), call.arguments)
@@ -56,6 +56,16 @@ def test_compile_once_for_dynamic_shapes(device, op):
             shape[-1] -= growth
         call = op.call(shape, device=device)
         with torch.compiler.set_stance("fail_on_recompile" if growth else "default"):
+            assert_close(step(compiled, call), step(eager, call), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", LOSSES)
+def test_a_loss_compiles_once_for_any_number_of_rows_and_classes(device, op):
+    eager = as_function(op.call())
+    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape in ((7, 37), (2, 50), (700, 3)):
+        call = op.call(shape, torch.bfloat16, device)
+        with torch.compiler.set_stance("default" if shape == (7, 37) else "fail_on_recompile"):
             assert_close(step(compiled, call), step(eager, call), rtol=0, atol=0)
 
 

@@ -22,7 +22,7 @@ ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"
 COUNTED = "sm_90"
 TILE_PACKS = 4  # kTilePacks in csrc/cuda/plan.h
 ALIGNED = re.compile(r"Halves<\w+, true>|Floats<4, true>")
-ONLY_REDUCES = re.compile(r"_(means|summary|sums)_kernel")
+ONLY_REDUCES = re.compile(r"(_means|_summary|_sums|loss_forward)_kernel")
 
 
 def faults(kernel: Kernel) -> list[str]:

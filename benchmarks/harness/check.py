@@ -53,7 +53,11 @@ class Reference:
         if axis is not None:
             index = (*(slice(None) for _ in range(axis)), slices.to(self.device))
             value = value.unflatten(axis, (self.slices, -1))[index].flatten(axis, axis + 1)
-        return value.detach().double().contiguous()
+        return (
+            value.detach()
+            .to(torch.int64 if value.dtype == torch.int64 else torch.float64)
+            .contiguous()
+        )
 
     def evaluate(self, slices: Tensor) -> tuple[Tensor, ...]:
         operands: list[Operand] = [

@@ -6,6 +6,8 @@ const Kernels kernels = {{row_forward, row_backward},
                          {channels_first_forward, channels_first_backward},
                          {channel_forward, channel_backward},
                          {pointwise_forward, pointwise_backward},
-                         running_update};
+                         running_update,
+                         {},
+                         {loss_forward, loss_backward}};
 
 }  // namespace warpnorm::cuda

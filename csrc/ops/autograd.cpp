@@ -46,11 +46,6 @@ struct Record {
   using Packed = std::conditional_t<std::is_enum_v<T> || std::is_integral_v<T>, int64_t, T>;
 };
 
-// Autograd may hand a dense result a sparse gradient, as a sparse embedding or gather makes.
-Tensor densified(const Tensor& grad) {
-  return !grad.defined() || is_dense(grad) ? grad : grad.to_dense();
-}
-
 // They are themselves differentiable if gradient mode is on.
 Gradients plain_backward(Call call, const Tensor& stats, const Wanted& wanted) {
   const Types types = check_backward(call, stats);

@@ -53,12 +53,11 @@ bool is_dual_or_batched(const Tensor& tensor) {
          (tensor.key_set().has(c10::DispatchKey::Batched) || tensor._fw_grad(0).defined());
 }
 
-bool needs_plain(const Call& call) {
+bool needs_plain(c10::ArrayRef<Tensor> operands) {
+  const Tensor& input = operands.front();
   // CUDA counts even in a build without it, so that the call gets as far as the advice to rebuild.
-  const bool has_kernels =
-      call.input().is_cpu() || call.input().is_cuda() || call.input().is_meta();
-  return !has_kernels || transforms_active() ||
-         std::ranges::any_of(call.operands, is_dual_or_batched);
+  const bool has_kernels = input.is_cpu() || input.is_cuda() || input.is_meta();
+  return !has_kernels || transforms_active() || std::ranges::any_of(operands, is_dual_or_batched);
 }
 
 bool records_gradient(c10::ArrayRef<Tensor> tensors) {

@@ -58,7 +58,9 @@ void pass_lazy_views(torch::Library& library, const std::string& name);
 
 bool transforms_active();
 bool is_dual_or_batched(const Tensor& tensor);
-bool needs_plain(const Call& call);
+// The first operand is the input.
+bool needs_plain(c10::ArrayRef<Tensor> operands);
+inline bool needs_plain(const Call& call) { return needs_plain(call.operands); }
 bool records_gradient(c10::ArrayRef<Tensor> tensors);
 
 // Gives a norm's call its dtype: `out_dtype`, or else what torch's op of that name would return.

@@ -50,6 +50,11 @@ inline bool is_dense(const Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested();
 }
 
+// Autograd may hand a dense result a sparse gradient, as a sparse embedding or gather makes.
+inline Tensor densified(const Tensor& grad) {
+  return !grad.defined() || is_dense(grad) ? grad : grad.to_dense();
+}
+
 inline at::MemoryFormat memory_format(const Tensor& tensor) {
   return tensor.suggest_memory_format(/*channels_last_strides_exact_match=*/true);
 }

@@ -15,16 +15,28 @@ from warpnorm._torch_internals import key_compile_caches, never_compiled
 
 _library = torch.library.Library("warpnorm", "FRAGMENT")
 
+# The private ops, by the module that has their rules.
+_RULES = {
+    "warpnorm._dtensor": ("_fused", "_fused_gradients", "_update_running_stats"),
+    "warpnorm._dtensor_losses": (
+        "_cross_entropy",
+        "_cross_entropy_backward",
+        "_linear_cross_entropy",
+        "_linear_cross_entropy_gradients",
+    ),
+}
+
 
 @never_compiled
-def _load_and_call(kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _load_and_call(rules: str, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     key_compile_caches()  # A decomposed program calls no public op.
     if "torch.distributed.tensor" in sys.modules:
-        importlib.import_module("warpnorm._dtensor")
+        importlib.import_module(rules)
     return kernel.call_boxed(keys, *args, **kwargs)
 
 
 def load_on_first_use() -> None:
-    for name in ("_fused", "_fused_gradients", "_update_running_stats"):
-        kernel = partial(_load_and_call, torch.library.get_kernel(f"warpnorm::{name}", "Python"))
-        _library.impl(name, kernel, "Python", with_keyset=True)
+    for rules, names in _RULES.items():
+        for name in names:
+            own = torch.library.get_kernel(f"warpnorm::{name}", "Python")
+            _library.impl(name, partial(_load_and_call, rules, own), "Python", with_keyset=True)

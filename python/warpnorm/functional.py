@@ -17,6 +17,7 @@ from warpnorm._ops.activations import (
 from warpnorm._ops.channel_norms import batch_norm, group_norm, instance_norm, weight_norm
 from warpnorm._ops.channels_first_norms import channels_first_layer_norm, channels_first_rms_norm
 from warpnorm._ops.gated_norm import gated_rms_norm
+from warpnorm._ops.losses import cross_entropy, linear_cross_entropy
 from warpnorm._ops.modulated_norms import (
     add_modulated_layer_norm,
     add_modulated_rms_norm,
@@ -35,6 +36,7 @@ __all__ = [
     "batch_norm",
     "channels_first_layer_norm",
     "channels_first_rms_norm",
+    "cross_entropy",
     "gated_activation",
     "gated_rms_norm",
     "geglu",
@@ -43,6 +45,7 @@ __all__ = [
     "hardswish",
     "instance_norm",
     "layer_norm",
+    "linear_cross_entropy",
     "modulated_layer_norm",
     "modulated_rms_norm",
     "quantized_rms_norm",

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import parity
 import warpnorm
-from op_table import FLOORED, OP, OPS, QUANTIZED, channels_last
+from op_table import FLOORED, LOSSES, OP, OPS, QUANTIZED, channels_last
 
 pytestmark = [
     pytest.mark.gpu,
@@ -18,7 +18,7 @@ pytestmark = [
 
 BUSY_CYCLES = 20_000_000  # About 10 ms: long enough for a kernel on the wrong stream to run first.
 # Wide rows too, which take more launches and more shared memory than a kernel gets by default.
-CALLS = [(op, None) for op in [*OPS, FLOORED]] + [(OP["layer_norm"], (40, 40000))]
+CALLS = [(op, None) for op in [*OPS, FLOORED, *LOSSES]] + [(OP["layer_norm"], (40, 40000))]
 each_call = pytest.mark.parametrize(("op", "shape"), CALLS, ids=str)
 
 
@@ -99,6 +99,20 @@ def test_a_first_call_can_be_captured_with_no_warm_up():
     """In a new process, so the device is queried and kernels are loaded during the capture."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(capture_every_call_before_any_has_run).result()
+
+
+def use_a_target_out_of_range(name):
+    call = OP[name].call(device="cuda")
+    call["target"][5] = 2**40
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        call()[0].item()
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+def test_a_target_out_of_range_fails_an_assertion(name):
+    """In a new process, which that spoils."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(use_a_target_out_of_range, name).result()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -183,7 +183,18 @@ POINTWISE = [
     Case("swiglu_packed", (3, 3420), FP16),
     Case("geglu", (70003,), BF16),  # Whole packs, and then a tail.
 ]
-CASES = ROWS + CHANNELS + POINTWISE
+LOSSES = [
+    # Several rows to a warp; rows at every alignment; several batches of loads, and several tiles.
+    *(
+        Case(op, shape, dtype, change)
+        for op, shape in (("cross_entropy_capped", (37, 21)), ("cross_entropy", (9, 1003)))
+        for dtype in (BF16, FP16, FP32, FP64)
+        for change in (None, misaligned)
+    ),
+    Case("cross_entropy_capped", (3, 17001), BF16),
+    Case("linear_cross_entropy", (11, 301), FP32),  # The gradient takes the logits' place.
+]
+CASES = LOSSES + ROWS + CHANNELS + POINTWISE
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "core/loss.h"
 #include "emulator/device.h"
 #include "emulator/memory.h"
 
@@ -100,6 +101,24 @@ void declare(const RunningUpdate& args) {
   declare_running(args);
 }
 
+void declare(const LossArguments& args) {
+  const DType accumulator = stats_of(args).dtype;
+  const auto array = [](const void* data, DType dtype) {
+    return Array{const_cast<void*>(data), dtype};
+  };
+  declare(kRead, array(args.targets, DType::Int64), args.rows);
+  declare(args.losses ? kWrite : kRead, stats_of(args), args.rows * kLossStats);
+  if (args.grad_logits.data == args.logits.data) {  // Without the poison.
+    allow(args.logits.data, args.rows * args.classes * size_of(args.logits.dtype), Use::Data,
+          kWrite);
+  } else {
+    declare_rows(kRead, {args.logits, {args.stride}}, args.rows, args.classes);
+    if (!args.losses) declare(kWrite, args.grad_logits, args.rows * args.classes, Use::Data);
+  }
+  if (args.losses) return declare(kWrite, array(args.losses, accumulator), args.rows);
+  declare(kRead, array(args.grad_losses, accumulator), (args.rows - 1) * args.grad_stride + 1);
+}
+
 class EmulatedRuntime final : public Runtime {
  public:
   explicit EmulatedRuntime(Runtime& host) : host_(host) { device = settings.index; }
@@ -137,8 +156,12 @@ constexpr std::remove_cvref_t<decltype(cuda::kernels.*Family)> kEmulated = {
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] const Kernels warpnorm_kernels_host_runner = {
-    kEmulated<&Kernels::rows>, kEmulated<&Kernels::channels_first>, kEmulated<&Kernels::channels>,
+    kEmulated<&Kernels::rows>,
+    kEmulated<&Kernels::channels_first>,
+    kEmulated<&Kernels::channels>,
     kEmulated<&Kernels::pointwise>,
-    [](const auto& args, Runtime& host) { emulate(cuda::kernels.running_update, args, host); }};
+    [](const auto& args, Runtime& host) { emulate(cuda::kernels.running_update, args, host); },
+    {},
+    kEmulated<&Kernels::loss>};
 
 }  // namespace host_runner

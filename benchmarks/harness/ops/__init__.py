@@ -1,5 +1,9 @@
 """Every op that the benchmark measures, by name."""
 
-from . import activations, channels, fusions, residuals, rows
+from . import activations, channels, fusions, losses, residuals, rows
 
-OPS = {op.name: op for part in (rows, activations, channels, fusions, residuals) for op in part.OPS}
+OPS = {
+    op.name: op
+    for part in (rows, activations, channels, fusions, residuals, losses)
+    for op in part.OPS
+}

@@ -151,4 +151,23 @@ WARPNORM_API at::Tensor swiglu(const at::Tensor& gate, const std::optional<at::T
 WARPNORM_API at::Tensor geglu(const at::Tensor& gate, const std::optional<at::Tensor>& up = {},
                               std::string_view approximate = "none");
 
+// ---- Losses ----
+// `reduction` is "mean", "sum" or "none".
+
+// Of input * scale, or of softcap * tanh(input * scale / softcap), for [rows, classes] logits.
+WARPNORM_API at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
+                                      int64_t ignore_index = -100,
+                                      std::string_view reduction = "mean",
+                                      double label_smoothing = 0, double scale = 1,
+                                      std::optional<double> softcap = {});
+
+// The same of linear(input, weight, bias), which is made a slice of rows at a time.
+WARPNORM_API at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
+                                             const at::Tensor& target,
+                                             const std::optional<at::Tensor>& bias = {},
+                                             int64_t ignore_index = -100,
+                                             std::string_view reduction = "mean",
+                                             double label_smoothing = 0, double scale = 1,
+                                             std::optional<double> softcap = {});
+
 }  // namespace warpnorm
