@@ -44,6 +44,12 @@ extern "C" const char* mismatches() {
   expect("gated_activation", wn::gated_activation(x, {}, "sigmoid", 0.5, 2, true),
          x.slice(2, 0, 8, 2).clamp_max(0.5).sigmoid() * (x.slice(2, 1, 8, 2).clamp(-0.5, 0.5) + 2));
 
+  const at::Tensor none = 0 * weight, all = none + 1;
+  expect("rotary", wn::rotary(x, none, all, /*interleaved=*/true).slice(2, 1, 8, 2),
+         x.slice(2, 0, 8, 2));
+  expect("rotary_rms_norm", wn::rotary_rms_norm(x, y, z, weight - 1, eps, false, 1),
+         wn::rotary(rms(x), y, z));
+
   expect("relu6", wn::relu6(5 * x), (5 * x).clamp(0, 6));
   expect("hardswish", wn::hardswish(3 * x), x * (3 * x + 3).clamp(0, 6) / 2);
 

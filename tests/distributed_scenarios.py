@@ -203,6 +203,30 @@ def a_branch_scale_is_divided_only_where_it_is_not_broadcast(mesh):
 
 
 @scenario
+def rotary_embedding_divides_by_batch_heads_or_tokens(mesh):
+    shape, angles, whole = (3, 5, 7, 6), (7, 4), Replicate()
+    cos, sin = torch.randn(2, *angles)
+
+    def with_fixed_angles(x):
+        tables = (distribute(t, mesh, whole) if isinstance(x, DTensor) else t for t in (cos, sin))
+        return warpnorm.rotary(x, *tables, interleaved=True)
+
+    for placement, of_angles, of_weight in [
+        (Shard(0), Partial(), Partial()),
+        (Shard(1), Partial(), Shard(0)),
+        (Shard(2), Shard(0), Partial()),
+    ]:
+        others = (angles, whole), (angles, whole), ((5, 1, 6), whole)
+        (output,), grads, collectives = compare(
+            mesh, warpnorm.rotary_rms_norm, (shape, placement), *others
+        )
+        assert (output.placements, collectives) == ((placement,), 0)
+        assert [x.placements[0] for x in grads] == [placement, of_angles, of_angles, of_weight]
+        assert compare(mesh, with_fixed_angles, (shape, placement))[1][0].placements == (placement,)
+    compare(mesh, warpnorm.rotary, (shape, Shard(3)), (angles, Shard(1)), (angles, whole))
+
+
+@scenario
 def dropout_differs_between_shards_and_agrees_between_replicas(mesh):
     def dropped(placement):
         x = distribute(torch.ones(4, 6, 64), mesh, placement).requires_grad_()

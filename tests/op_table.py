@@ -21,6 +21,7 @@ FUSED_KINDS = ["relu", "relu6", "gelu", "silu", "hardswish"]
 
 FULL_SIZE = ("input", "residual", "gate", "up", "v")
 MODULATION = ("scale", "shift", "branch_scale")
+ANGLES = ("cos", "sin")
 RUNNING = ("running_mean", "running_var")
 # A small shape for each family, with no size that a vector divides.
 SHAPES = {"row": (3, 5, 37), "channel": (3, 6, 5, 7), "weight": (6, 5, 7), "pointwise": (3, 5, 37)}
@@ -101,6 +102,8 @@ class Op:
     tensors: str  # The names of the tensor arguments that are given.
     options: dict = field(default_factory=dict)
     per_sample: bool = False  # Whether a sample's tokens share each operand of MODULATION.
+    turns: float = 1  # The share of the columns that have an angle.
+    per_head: bool = False  # Whether the weight differs along the last dimension but one.
 
     def __str__(self):
         return self.name
@@ -137,6 +140,11 @@ class Op:
             return tuple(size if i in (0, len(shape) - 1) else 1 for i, size in enumerate(shape))
         if name in FULL_SIZE + MODULATION:
             return shape
+        heads = shape[1:-1][-1:]  # Never the batch, which tests slice and resize.
+        if name in ANGLES:
+            return (*heads, int(self.turns * shape[-1]) // 2 * 2)
+        if self.per_head:
+            return (*heads, shape[-1])
         if name == "g":
             dim = self.options.get("dim", 0)
             if dim in (None, -1):
@@ -202,6 +210,17 @@ OPS = [
         per_sample=True,
     ),
     Op("add_modulated_rms_norm", "add_modulated_rms_norm", "row", "input residual scale shift"),
+    Op("rotary_rms_norm", "rotary_rms_norm", "row", "input cos sin weight"),
+    Op(
+        "rotary_rms_norm_heads",
+        "rotary_rms_norm",
+        "row",
+        "input cos sin weight",
+        {"interleaved": True},
+        turns=0.5,
+        per_head=True,
+    ),
+    Op("rotary", "rotary", "pointwise", "input cos sin"),
     Op("channels_first_layer_norm", "channels_first_layer_norm", "channel", _AFFINE),
     Op("channels_first_rms_norm", "channels_first_rms_norm", "channel", "input weight"),
     Op("group_norm", "group_norm", "channel", _AFFINE, {"num_groups": 2}),

@@ -44,6 +44,15 @@ def _row_norm(call):
     return (y, x) if call.adds else (y,)
 
 
+def _rotary(call):
+    (x,) = _row_norm(call) if call.function.endswith("_norm") else (call["input"],)
+    cos, sin = call["cos"], call["sin"]
+    angles, pair = cos.shape[-1], -1 if call.arguments.get("interleaved") else -2
+    x, rest = x.split([angles, x.shape[-1] - angles], -1)
+    a, b = x.unflatten(-1, (-1, 2) if pair == -1 else (2, -1)).unbind(pair)
+    return (torch.cat([x * cos + torch.stack([-b, a], pair).flatten(-2) * sin, rest], -1),)
+
+
 def _channels_first(call):
     if call.arguments.get("eps_is_floor"):
         x, size = call["input"].movedim(1, -1), call["input"].shape[1] ** 0.5
@@ -95,6 +104,8 @@ def _pointwise(call):
 
 def run(call):
     """What `call()` returns. Running statistics are not updated."""
+    if call.function.startswith("rotary"):
+        return _rotary(call)
     if call.function.startswith("channels_first"):
         return _channels_first(call)
     if call.function.endswith(("layer_norm", "rms_norm")):

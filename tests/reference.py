@@ -287,6 +287,45 @@ def quantized_rms_norm(input, normalized_shape, *, dtype, residual=None, **optio
     return outputs | {"q": round_to(steps, dtype), "scale": scale, "steps": steps}, None
 
 
+# ---- Rotary embedding ----
+
+
+def rotary(input, cos, sin, *, interleaved=False):
+    angles = cos.shape[-1]
+    column = np.arange(angles)
+    partner = column ^ 1 if interleaved else np.roll(column, angles // 2)
+    sign = np.where(partner > column, -1, 1)
+    x, rest = np.split(input, [angles], axis=-1)
+    turned = sign * x[..., partner]
+
+    def backward(grad):
+        grad, grad_rest = np.split(grad, [angles], axis=-1)
+        grad_x = grad * cos + (grad * sign * sin)[..., partner]
+        return {
+            "input": np.concatenate([grad_x, grad_rest], -1),
+            "cos": _sum_to(grad * x, cos.shape),
+            "sin": _sum_to(grad * turned, sin.shape),
+        }
+
+    return {"output": np.concatenate([x * cos + turned * sin, rest], -1)}, backward
+
+
+def rotary_rms_norm(input, cos, sin, weight=None, *, eps, interleaved=False, weight_offset=0.0):
+    xhat, to_input = _standardize(input, (-1,), eps, centered=False)
+    scale = np.ones(()) if weight is None else weight + weight_offset
+    outputs, turn_backward = rotary(xhat * scale, cos, sin, interleaved=interleaved)
+
+    def backward(grad):
+        grads = turn_backward(grad)
+        grad = grads["input"]
+        return grads | {
+            "input": to_input(grad * scale),
+            "weight": _sum_to(grad * xhat, scale.shape),
+        }
+
+    return outputs, backward
+
+
 # ---- Channel norms ----
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import parity
 import plain
 import probes
-from op_table import DROPPING, FULL_SIZE, KINDS, OP, OPS, RUNNING, family, rows
+from op_table import ANGLES, DROPPING, FULL_SIZE, KINDS, OP, OPS, RUNNING, family, rows
 
 VARIANTS = [
     *OPS,
@@ -201,8 +201,10 @@ def test_running_statistics_are_updated_once_however_derivatives_are_taken(op):
 def test_ordinary_training_runs_only_the_fused_kernels(device, op):
     call = op.call(device=device)
     grads = parity.random_grads(call)
-    names = probes.ops_run(lambda: parity.run(call, grads))
-    assert {"warpnorm::_fused", "warpnorm::_fused_gradients"} <= names
+    wrt = [name for name in call.differentiable if name not in ANGLES]
+    names = probes.ops_run(lambda: parity.run(call, grads, wrt))
+    assert "warpnorm::_fused" in names
+    assert "warpnorm::_fused_gradients" in names or op.name == "rotary"  # It runs its transpose.
     arithmetic = ("add", "mul", "div", "sum", "mean", "norm", "sqrt", "lu", "sigmoid", "erf")
     assert not [n for n in names if n.startswith("aten::") and any(a in n for a in arithmetic)]
 

@@ -52,7 +52,7 @@ def test_compile_once_for_dynamic_shapes(device, op):
     compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=True)
     for growth in (0, 6, 8):
         shape = [size + growth for size in SHAPES[op.family]]
-        if op.family == "row":
+        if op.family == "row" or op.takes("cos"):
             shape[-1] -= growth
         call = op.call(shape, device=device)
         with torch.compiler.set_stance("fail_on_recompile" if growth else "default"):

@@ -9,6 +9,7 @@ import parity
 import probes
 import warpnorm
 from op_table import (
+    ANGLES,
     DROPPING,
     DTYPES,
     FULL_SIZE,
@@ -185,6 +186,7 @@ def test_read_in_place_with_no_full_size_temporary(device, op, layout, dtype):
     call = op.call((4, 16, 96, 64), dtype, device).map(layout, FULL_SIZE + MODULATION)
     grads = [layout(grad) for grad in parity.random_grads(call)]
     results = {}
-    allocated = probes.bytes_allocated(lambda: results.update(parity.run(call, grads)))
+    wrt = [name for name in call.differentiable if name not in ANGLES]
+    allocated = probes.bytes_allocated(lambda: results.update(parity.run(call, grads, wrt)))
     returned = probes.storage_bytes(x for name, x in results.items() if name not in RUNNING)
     assert returned <= allocated < returned + 0.75 * results["output"].nbytes

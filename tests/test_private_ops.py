@@ -8,6 +8,7 @@ import parity
 from op_table import OP, rows
 
 SAMPLES = [
+    *rows("rotary", "rotary_rms_norm_heads"),
     *rows("rms_norm", "add_layer_norm", "group_norm_silu", "batch_norm", "batch_norm_eval"),
     *rows("weight_norm_dim1", "activation", "swiglu", "swiglu_packed"),
     *rows("gated_rms_norm", "modulated_layer_norm", "channels_first_layer_norm"),

@@ -76,7 +76,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|beta state|deprecat
 
 
 @LAYOUTS
-@pytest.mark.parametrize("op", taking("normalized_shape") + family("pointwise"))
+@pytest.mark.parametrize(
+    "op", [op for op in taking("normalized_shape") + family("pointwise") if not op.takes("cos")]
+)
 def test_a_nested_tensor_gives_what_its_components_do(device, op, layout):
     def nested(x):
         if layout == torch.jagged:

@@ -7,7 +7,7 @@ const Kernels kernels = {{row_forward, row_backward},
                          {channel_forward, channel_backward},
                          {pointwise_forward, pointwise_backward},
                          running_update,
-                         {},
+                         {rotary_forward, rotary_backward},
                          {loss_forward, loss_backward}};
 
 }  // namespace warpnorm::cuda

@@ -82,6 +82,7 @@ Gradients any_backward(Call& call, const Tensor& stats, Wanted wanted, bool summ
     const Tensor grad = std::exchange(call.operands[kGradSummed], {});
     return grad.defined() ? plain_sum_backward(call, grad) : Gradients{};
   }
+  if (!call.input().defined()) return {run(transpose_of(call)).output};  // The step is linear.
   if (at::GradMode::is_enabled() || transforms_active() || is_dual_or_batched(grad_output) ||
       is_dual_or_batched(grad_summed)) {
     if (!summed) return plain_backward(call, stats, wanted);
@@ -133,6 +134,10 @@ struct FusedFunction : torch::autograd::Function<FusedFunction> {
     }
     if (call.scales() && call.operands[BranchScale::slot].requires_grad()) {
       saved[kBranch] = call.input();
+    }
+    if (call.step == kStep<Rotary> &&
+        (call.operands[Cos::slot].requires_grad() || call.operands[Sin::slot].requires_grad())) {
+      saved[kInput] = call.input();
     }
     saved.back() = pending->stats = std::move(stats);
     context->save_for_backward(std::move(saved));

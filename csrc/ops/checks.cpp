@@ -75,9 +75,10 @@ OperandCheck& OperandCheck::operand(const char* name, Extent extent, const Tenso
                 " must be one Long");
     return *this;
   }
-  if (extent == Extent::Sample) {
+  if (extent == Extent::Sample || extent == Extent::Angle) {
     bool fits = tensor.dim() >= std::ssize(shape) && tensor.dim() <= input_.dim();
-    for (int64_t d = -1; fits && d >= -tensor.dim(); --d) {
+    // An Angle's last dimension is for its Geometry to check.
+    for (int64_t d = extent == Extent::Angle ? -2 : -1; fits && d >= -tensor.dim(); --d) {
       fits = tensor.sym_size(d) == input_.sym_size(d) ||
              (-d > std::ssize(shape) && tensor.sym_size(d) == 1);
     }
@@ -126,8 +127,9 @@ OperandCheck check_operands(const Call& call) {
     TORCH_CHECK(name, "warpnorm: ", step.name, " has no operand number ", slot);
     TORCH_CHECK(differentiable || !records_gradient(operand), "warpnorm: ", name,
                 " cannot require a gradient");
+    const Shape shared = extent == Extent::Angle ? Shape() : column;
     check.operand(name, extent, operand,
-                  extent == Extent::Element ? call.input().sym_sizes() : column);
+                  extent == Extent::Element ? call.input().sym_sizes() : shared);
     if (extent != Extent::Sample) continue;
     TORCH_CHECK(!sample || sample->sym_sizes() == operand.sym_sizes(), "warpnorm: expected ", name,
                 " of shape ", sample->sym_sizes(), ", but got ", operand.sym_sizes());
@@ -163,7 +165,7 @@ Types check_backward(const Call& call, const Tensor& stats) {
       .operand("grad_summed", Extent::Element, call.operands[kGradSummed], shape)
       .operand("branch", Extent::Element, call.operands[kBranch], shape)
       .result("the input's gradient", call.dtype);
-  if (call.declaration().family != Family::Pointwise) {
+  if (call.declaration().has_stats()) {
     check.statistics(stats, geometry.stats_shape(call));
   }
   return check.types();

@@ -32,6 +32,9 @@ struct Declaration {
   bool may_center = false, always_sums = false, scales = false, shares_gradient = false;
   bool quantizes = false;
 
+  constexpr bool has_stats() const {
+    return family != Family::Pointwise && family != Family::Rotary;
+  }
   constexpr bool is_addend(int slot) const {
     return std::ranges::find(addends, slot) != addends.end();
   }

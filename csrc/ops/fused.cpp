@@ -26,8 +26,7 @@ Results forward(const Call& call, bool keep_stats) {
   if (call.sums()) writes[kSummed] = geometry.allocate_element(call, call.summed_dtype());
   Tensor stats;
   // A channel norm's kernels pass their statistics on through memory.
-  if (step.family != Family::Pointwise &&
-      (keep_stats || step.quantizes || step.family == Family::Channels)) {
+  if (step.has_stats() && (keep_stats || step.quantizes || step.family == Family::Channels)) {
     stats = allocate(input, geometry.stats_shape(call), accumulator_type(input.scalar_type()));
   }
   if (!input.is_meta() && input.numel() != 0) {

@@ -48,15 +48,19 @@ const Geometry& row_geometry();
 const Geometry& channels_first_geometry();
 const Geometry& channel_geometry();
 const Geometry& pointwise_geometry();
+const Geometry& rotary_geometry();
 
 inline const Geometry& geometry_of(const Call& call) {
   constexpr std::array kByFamily = {row_geometry, channels_first_geometry, channel_geometry,
-                                    pointwise_geometry};
+                                    pointwise_geometry, rotary_geometry};
   return kByFamily[static_cast<size_t>(call.declaration().family)]();
 }
 
 // A row step's source_backward on whole tensors, from the gradient of its sum.
 Gradients plain_sum_backward(const Call& call, const Tensor& grad);
+
+// The forward call whose output is the input's gradient in this backward call of Rotary.
+Call transpose_of(Call call);
 
 // A channel norm's plain output, with its mean and variance as [samples or 1, groups, 1].
 struct PlainChannelNorm {

@@ -45,8 +45,8 @@ OptionalGradients fused_gradients(Name step, const Tensor& input, Maybe a, Maybe
 
 // For DTensor's rules: the step's family, and each operand's name and extent, or "" if it has none.
 std::tuple<std::string, std::vector<std::string>, std::vector<std::string>> declaration(Name step) {
-  constexpr std::array kFamilies = {"rows", "channels_first", "channels", "pointwise"};
-  constexpr std::array kExtents = {"element", "sample", "column", "key"};
+  constexpr std::array kFamilies = {"rows", "channels_first", "channels", "pointwise", "rotary"};
+  constexpr std::array kExtents = {"element", "sample", "column", "key", "angle"};
   const Declaration& declared = kDeclarations[parse_step(step)];
   std::vector<std::string> names, extents;
   for (const auto& slot : declared.operands) {

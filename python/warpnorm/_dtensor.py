@@ -30,6 +30,7 @@ def free_dims(family: str, call: Arguments) -> Sequence[int]:
         "channels_first": [0, *range(2, rank)],
         "channels": [0] if call["form"] == "group" else [],
         "pointwise": range(rank if call["form"] == "apart" else rank - 1),
+        "rotary": range(rank - 1),
     }[family]
 
 

@@ -25,6 +25,7 @@ from warpnorm._ops.modulated_norms import (
     modulated_rms_norm,
 )
 from warpnorm._ops.quantized_norm import quantized_rms_norm
+from warpnorm._ops.rotary import rotary, rotary_rms_norm
 from warpnorm._ops.row_norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 __all__ = [
@@ -52,6 +53,8 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "rotary",
+    "rotary_rms_norm",
     "silu",
     "swiglu",
     "weight_norm",

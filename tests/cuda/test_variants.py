@@ -183,6 +183,19 @@ POINTWISE = [
     Case("swiglu_packed", (3, 3420), FP16),
     Case("geglu", (70003,), BF16),  # Whole packs, and then a tail.
 ]
+ROTARY = [
+    # A few lanes to a head, the last of which run out early.
+    *(
+        Case(op, (2, 19, 160 + odd), dtype)
+        for op in ("rotary", "rotary_rms_norm", "rotary_rms_norm_heads")
+        for dtype, odd in FORMATS
+    ),
+    Case("rotary_rms_norm_heads", (700, 2, 32), BF16),  # Several blocks to a head of the weight.
+    Case("rotary_rms_norm", (3, 5, 128), BF16, dtypes={"cos": FP32, "sin": FP32}),
+    Case("rotary_rms_norm", (3, 2, 2064), BF16),  # Several warps to a head.
+    *(Case(op, (3, 1, 8224), BF16) for op in ("rotary", "rotary_rms_norm_heads")),  # Two tiles.
+    Case("rotary_rms_norm", (3, 5, 64), FP16, misaligned),
+]
 LOSSES = [
     # Several rows to a warp; rows at every alignment; several batches of loads, and several tiles.
     *(
@@ -194,7 +207,7 @@ LOSSES = [
     Case("cross_entropy_capped", (3, 17001), BF16),
     Case("linear_cross_entropy", (11, 301), FP32),  # The gradient takes the logits' place.
 ]
-CASES = LOSSES + ROWS + CHANNELS + POINTWISE
+CASES = LOSSES + ROWS + CHANNELS + POINTWISE + ROTARY
 
 
 @pytest.fixture

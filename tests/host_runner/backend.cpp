@@ -96,6 +96,14 @@ void declare(const PointwiseArguments& args) {
   });
 }
 
+void declare(const RotaryArguments& args) {
+  declare(args, args.width, 0, [&](Role role, int slot, const Rows& operand) {
+    if (role == kWrite && slot != kOutput) return declare(role, operand, args.heads * args.width);
+    const bool angle = operand.extent == warpnorm::Extent::Angle;
+    declare_rows(role, operand, args.rows, angle ? args.angles : args.width);
+  });
+}
+
 void declare(const RunningUpdate& args) {
   declare(kRead, stats_of(args), 4 * args.samples * args.channels);
   declare_running(args);
@@ -161,7 +169,7 @@ extern "C" [[gnu::visibility("default")]] const Kernels warpnorm_kernels_host_ru
     kEmulated<&Kernels::channels>,
     kEmulated<&Kernels::pointwise>,
     [](const auto& args, Runtime& host) { emulate(cuda::kernels.running_update, args, host); },
-    {},
+    kEmulated<&Kernels::rotary>,
     kEmulated<&Kernels::loss>};
 
 }  // namespace host_runner

@@ -95,8 +95,8 @@ def test_a_sum_of_mixed_types_gives_the_same_bits(op, name, out_dtype, backend):
 
 @pytest.mark.parametrize("op", [op for op in OPS + DROPPING if op.family != "weight"], ids=str)
 def test_each_ops_output_is_not_kept(op):
-    call = op.call((8, 128, 256)).with_leaves()
-    probe = torch.ones(256, requires_grad=True)
+    call = op.call((32, 128, 64)).with_leaves()
+    probe = torch.ones(64, requires_grad=True)
 
     def forward():
         return (call()[0] * probe).sum()

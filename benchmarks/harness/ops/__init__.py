@@ -1,9 +1,9 @@
 """Every op that the benchmark measures, by name."""
 
-from . import activations, channels, fusions, losses, residuals, rows
+from . import activations, channels, fusions, losses, residuals, rotary, rows
 
 OPS = {
     op.name: op
-    for part in (rows, activations, channels, fusions, residuals, losses)
+    for part in (rows, activations, channels, fusions, residuals, rotary, losses)
     for op in part.OPS
 }

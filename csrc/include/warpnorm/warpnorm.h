@@ -88,6 +88,22 @@ WARPNORM_API std::vector<at::Tensor> quantized_rms_norm(
     const std::optional<at::Tensor>& residual = {}, double weight_offset = 0,
     at::ScalarType dtype = at::kFloat8_e4m3fn);
 
+// ---- Rotary embedding ----
+
+// x * cos + turn(x) * sin over the first cos.size(-1) columns. The rest pass through. `turn` maps
+// their halves (a, b) to (-b, a), or if `interleaved` each two neighbours.
+WARPNORM_API at::Tensor rotary(const at::Tensor& input, const at::Tensor& cos,
+                               const at::Tensor& sin, bool interleaved = false,
+                               std::optional<at::ScalarType> out_dtype = {});
+
+// rotary(rms_norm(input)), over the last dimension. The weight may broadcast, to differ by head.
+WARPNORM_API at::Tensor rotary_rms_norm(const at::Tensor& input, const at::Tensor& cos,
+                                        const at::Tensor& sin,
+                                        const std::optional<at::Tensor>& weight = {},
+                                        std::optional<double> eps = {}, bool interleaved = false,
+                                        double weight_offset = 0, bool round_before_scale = false,
+                                        std::optional<at::ScalarType> out_dtype = {});
+
 // ---- Norms over dimension 1 ----
 
 WARPNORM_API at::Tensor channels_first_layer_norm(const at::Tensor& input,
