@@ -151,7 +151,6 @@ def test_uv_installs_without_isolation(environment, checkout):
 
 @pytest.mark.packaging
 def test_uv_add_builds_against_the_torch_of_the_project(checkout, tmp_path):
-    """It installs this torch again, from pip's `PIP_FIND_LINKS` or else from the index."""
     environment = Environment(tmp_path, [])
     (tmp_path / "pyproject.toml").write_text(f"""
 [project]
@@ -161,7 +160,7 @@ requires-python = "=={platform.python_version()}"
 dependencies = ["torch=={torch.__version__}"]
 
 [tool.uv]
-find-links = {os.environ.get("PIP_FIND_LINKS", "").split()}
+index = [{{ url = "{index_of_torch(tmp_path / "index")}" }}]
 environments = ["sys_platform == 'linux' and platform_machine == '{platform.machine()}'"]
 
 [tool.uv.extra-build-dependencies]
@@ -170,6 +169,18 @@ warpnorm = [{{ requirement = "torch", match-runtime = true }}]
     settings = {"UV_PROJECT_ENVIRONMENT": environment.root, "PYTHONPATH": None, **QUICK_BUILD}
     run(sys.executable, "-m", "uv", "add", "--no-workspace", checkout, cwd=tmp_path, **settings)
     environment.assert_works_with_its_torch()
+
+
+def index_of_torch(folder):
+    """Of torch's wheels in `PIP_FIND_LINKS`, if any. uv matches a build only from an index."""
+    folder.mkdir()
+    links = map(Path, os.environ.get("PIP_FIND_LINKS", "").split())
+    wheels = [wheel.resolve() for link in links for wheel in link.glob("torch-*.whl")]
+    if wheels:
+        (folder / "torch").mkdir()
+        page = "".join(f'<a href="{wheel.as_uri()}">{wheel.name}</a>' for wheel in wheels)
+        (folder / "torch/index.html").write_text(page)
+    return folder.as_uri()
 
 
 @pytest.mark.packaging

@@ -88,6 +88,15 @@ def test_norms_that_dynamo_leaves_to_python_are_reported():
     assert warpnorm.explain(model, X).fused["blocks.0.first"] == "layer_norm, by patch"
 
 
+def test_a_residual_block_that_recomputes_is_explained():
+    class Residual(nn.Conv2d):
+        def forward(self, x):
+            return F.relu(x + F.silu(super().forward(x)))
+
+    warpnorm.patch(model := Residual(2, 2, 1), recompute=True)
+    assert warpnorm.explain(model, torch.randn(2, 2, 3, 3)).fused == {"": "silu"}
+
+
 def test_a_declined_formula_has_its_reason():
     class Leaky(nn.Module):
         def forward(self, x):

@@ -26,6 +26,9 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> ExplainReport:
     cache, is changed. The model may be patched or compiled already. No other thread may run
     compiled code meanwhile.
 
+    Dynamo starts at no `forward` of torch's own. So for a bare `nn.Sequential`, this is what
+    `compile` fuses after `patch(model, recompute=True)`, or within a module of yours.
+
     Returns a printable report. Its `fused` and `skipped` map module names to a formula or a reason,
     and its `graph_breaks` lists the places where Dynamo had to end a graph.
 

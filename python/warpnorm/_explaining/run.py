@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from warpnorm._fusing.labels import WHY_UNFUSED, describe
 from warpnorm._fusing.notes import notes
+from warpnorm._fusing.patterns.channels import end_block
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._torch_internals import module_ids_of, modules_being_called
 
@@ -52,7 +53,7 @@ class Run:
             for node in _nodes(module):
                 if notes(node).why_unfused:
                     skipped.append((self._path(node, first_caller)[-1], notes(node).why_unfused))
-                elif is_fused(node):
+                elif is_fused(node) and node.target is not end_block:  # Which has no kernel.
                     taken_in = (x for x in notes(node).replaced if x in notable or is_fused(x))
                     owners = {self._path(x, first_caller)[-1] for x in (node, *taken_in)}
                     fused.extend((owner, describe(node)) for owner in owners)
