@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import parity
-from op_table import OP, rows
+from op_table import OP, channels_last, rows
 
 SAMPLES = [
     *rows("rotary", "rotary_rms_norm_heads"),
@@ -83,6 +84,33 @@ def test_a_size_or_name_out_of_range_is_refused(device, op):
 def test_opcheck(device, op):
     for func, args in private_calls(op, device):
         torch.library.opcheck(func, tuple(args), test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("op", SAMPLES)
+def test_any_strides_give_the_same_values_in_the_layout_that_meta_reports(device, op):
+    """Inductor counts on this of an op that is tagged `flexible_layout`."""
+
+    def reversed_dims(x):
+        order = list(range(x.dim()))[::-1]
+        return x.permute(order).contiguous().permute(order)
+
+    def on_meta(x):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+    def spread(x):
+        return torch.stack([x, x], -1)[..., 0]
+
+    for func, args in private_calls(op, device):
+        assert (torch.Tag.flexible_layout in func.tags) != func._schema.is_mutable
+        if func._schema.is_mutable:
+            continue
+        for layout in (reversed_dims, spread, lambda x: channels_last(x) if x.dim() > 1 else x):
+            for relaid in with_one_replaced(args, torch.Tensor, lambda x, f=layout: [f(x)]):
+                got = func(*relaid)
+                assert_close(got, func(*args))
+                metas = func(*(on_meta(x) if torch.is_tensor(x) else x for x in relaid))
+                for real, meta in zip(got, metas, strict=True):
+                    assert real is meta is None or real.stride() == meta.stride()
 
 
 def test_a_raw_batch_norm_with_an_empty_running_var_is_refused():

@@ -10,8 +10,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import parity
 import probes
 import released
+from op_table import OP
 
 
 def stored(pattern):
@@ -117,3 +119,15 @@ def test_an_exported_program_gives_the_same_results_on_the_fused_ops(path):
     module = torch.export.load(path).module()
     assert_close(module(x), output)
     assert "warpnorm::_fused" in fused_ops(lambda: module(x))
+
+
+def test_the_released_backward_op_gives_the_gradients():
+    call = OP["modulated_layer_norm"].call()
+    (grad,) = parity.random_grads(call)
+    names = ("input", "weight", "bias", "scale", "shift")
+    operands = ["modulated", *(call[name] for name in names)]
+    settings = ["centered", 1, "identity", 1e-5, [0] * 4, torch.float32]
+    *_, stats = torch.ops.warpnorm._fused(*operands, None, *settings, True)
+    got = torch.ops.warpnorm._fused_backward(*operands, grad, None, stats, *settings, [True] * 5)
+    want = parity.run(call, [grad])
+    assert_close(got, [want[f"grad_{name}"] for name in names])

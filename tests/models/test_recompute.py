@@ -93,6 +93,14 @@ def test_a_sum_of_mixed_types_gives_the_same_bits(op, name, out_dtype, backend):
     both_ways(reads_its_output(call.replace(out_dtype=out_dtype)), not kept)
 
 
+@pytest.mark.parametrize("op", [OP["add_rms_norm_scaled"], OP["add_modulated_layer_norm"]], ids=str)
+def test_a_sum_whose_scale_alone_is_read_in_fp32_gives_the_same_bits(op, backend):
+    call = op.call((3, 3, 2056), torch.bfloat16, backend.device)
+    scale = call["branch_scale"]
+    for each, remade in [(scale, True), (scale.float(), False), (scale[..., :1], False)]:
+        both_ways(reads_its_output(call.replace(branch_scale=each)), remade)
+
+
 @pytest.mark.parametrize("op", [op for op in OPS + DROPPING if op.family != "weight"], ids=str)
 def test_each_ops_output_is_not_kept(op):
     call = op.call((32, 128, 64)).with_leaves()
