@@ -6,6 +6,9 @@
 #include "core/steps.h"
 #include "cpu/kernels/loops.h"
 
+// WARPNORM_KERNEL does not reach what a WARPNORM_INLINE function calls: there GCC goes by size.
+#define WARPNORM_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace warpnorm::cpu::WARPNORM_ISA {
 
 // What one build of a row kernel knows. With DirectColumns, has_direct_columns() holds and the
@@ -16,6 +19,11 @@ struct RowVariant {
   using Step = S;
   using Acc = AccOf<T>;
   static constexpr bool kCentered = Centered, kDirectColumns = DirectColumns;
+
+  // A step that scales asks a dozen questions for each vector. The usual answers should not jump.
+  static WARPNORM_INLINE bool usually(bool answer) {
+    return Step::kScales ? __builtin_expect(answer, true) : answer;
+  }
 };
 
 // Calls f with the RowVariant for a call.
@@ -56,8 +64,8 @@ struct Row {
   uint64_t key = 0, first_index = 0;
 
   // Once it is `summed`, the stored sum stands in for the input.
-  Row(const RowArguments& args, int64_t row, bool summed = false) {
-    const auto open = [&]<typename Operand>(Operand) {
+  WARPNORM_INLINE Row(const RowArguments& args, int64_t row, bool summed = false) {
+    const auto open = [&]<typename Operand>(Operand) WARPNORM_INLINE_LAMBDA {
       const Rows& operand = args.reads[Operand::slot];
       if constexpr (Operand::extent == Extent::Column) {
         columns[Operand::slot] = Column(operand);
@@ -78,15 +86,15 @@ struct Row {
   }
   Row(const Row&) = delete;
 
-  // Asks for column i of each Element operand, `rows` rows further on. GCC deletes a call that only
-  // prefetches, so these must be inlined before it looks.
+  // Asks for column i of each Element among the Operands, `rows` rows further on. GCC deletes a
+  // call that only prefetches, so these must be inlined before it looks.
+  template <typename Operands = typename Variant::Step::Operands>
   WARPNORM_INLINE void prefetch(const RowArguments& args, int64_t rows, int64_t i) const {
-    Variant::Step::Operands::for_each(
-        [&]<typename Operand>(Operand) __attribute__((always_inline)) {
-          const Rows& operand = args.reads[Operand::slot];
-          if (Operand::extent != Extent::Element || !(Operand::required || operand.data)) return;
-          reads[Operand::slot].prefetch(i + rows * operand.strides[0]);
-        });
+    Operands::for_each([&]<typename Operand>(Operand) WARPNORM_INLINE_LAMBDA {
+      const Rows& operand = args.reads[Operand::slot];
+      if (Operand::extent != Extent::Element || !(Operand::required || operand.data)) return;
+      reads[Operand::slot].prefetch(i + rows * operand.strides[0]);
+    });
   }
 };
 
@@ -107,7 +115,10 @@ struct RowAt {
 
   template <typename Operand>
   bool has(Operand /*operand*/) const {
-    return Operand::required || args.reads[Operand::slot].data;
+    const bool given = Operand::required || args.reads[Operand::slot].data;
+    constexpr bool kHasRows =
+        Operand::extent == Extent::Element || Operand::extent == Extent::Sample;
+    return kHasRows ? Variant::usually(given) : given;
   }
 
   template <typename Operand>
@@ -125,7 +136,7 @@ struct RowAt {
   template <typename Operand, typename... Factor>
   void gradient(Operand /*operand*/, V term, Factor... factor) const {
     if constexpr (!std::is_null_pointer_v<Sums>) {
-      if (args.sums_gradient(Operand::extent)) {
+      if (Variant::usually(args.sums_gradient(Operand::extent))) {
         V& sum = sums[Operand::slot];
         if constexpr (sizeof...(factor) == 0) {
           sum += term;
@@ -133,7 +144,7 @@ struct RowAt {
           sum = fma(term, factor..., sum);
         }
       } else if ((Variant::kDirectColumns && Operand::required) ||
-                 args.writes[Operand::slot].data) {
+                 Variant::usually(args.writes[Operand::slot].data)) {
         row.writes[Operand::slot].store(i, (term * ... * factor), lanes);
       }
     }

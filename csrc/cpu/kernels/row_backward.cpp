@@ -31,7 +31,7 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
     Row<Variant> spans;
     Statistics<V> stats;
   };
-  const auto open = [&](int64_t index) {
+  const auto open = [&](int64_t index) WARPNORM_INLINE_LAMBDA {
     const int64_t row = args.row_of_sample(block.sample, index);
     const Acc* saved = static_cast<const Acc*>(args.stats) + row * row_stats_size(kCentered);
     return SavedRow{
@@ -39,18 +39,18 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
         {splat(saved[0]), kCentered ? splat(saved[1]) : V{}, kCentered ? splat(saved[2]) : V{}}};
   };
   // g and xhat.
-  const auto terms_at = [&](const auto& here, const SavedRow& row) {
+  const auto terms_at = [&](const auto& here, const SavedRow& row) WARPNORM_INLINE_LAMBDA {
     const V xhat = normalise<M, kCentered>(Step::source(here), row.stats);
     return Terms<V>{Step::finish_backward(here, xhat, here.read(GradOutput{})), xhat};
   };
 
   const auto measure = [&](int64_t index) {
     const SavedRow row = open(index);
-    const auto means =
-        sum_runs(0, width, 1, 0, args.inverse_width.as<Acc>(), [&](int64_t i, auto lanes) {
-          row.spans.writes[kInput].prefetch(i);
-          return terms_at(at(args, row.spans, i, lanes), row);
-        });
+    const auto means = sum_runs(0, width, 1, 0, args.inverse_width.as<Acc>(),
+                                [&](int64_t i, auto lanes) WARPNORM_INLINE_LAMBDA {
+                                  row.spans.writes[kInput].prefetch(i);
+                                  return terms_at(at(args, row.spans, i, lanes), row);
+                                });
     return Totals<V>{kCentered ? means.terms : V{},
                      unless_floored<Acc>(means.products, row.stats.rstd, args)};
   };
@@ -60,10 +60,10 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
     const SavedRow rows[] = {open(first + R)...};
     const Totals<V> means[] = {
         {splat(tile_means.terms[lane + R]), splat(tile_means.products[lane + R])}...};
-    sweep<Acc>(width, [&](int64_t i, auto lanes) {
+    sweep<Acc>(width, [&](int64_t i, auto lanes) WARPNORM_INLINE_LAMBDA {
       V sums[kGradients] = {};
       const auto here = [&](int r) { return at(args, rows[r].spans, i, lanes, &sums[0]); };
-      (rows[R].spans.prefetch(args, ahead, i), ...);
+      (rows[R].spans.template prefetch<typename Step::Saved>(args, ahead, i), ...);
       (rows[R].spans.reads[kGradOutput].prefetch(i + grad_ahead), ...);
       const Terms<V> terms[] = {terms_at(here(R), rows[R])...};
       const V grads[] = {project<M, kCentered>(terms[R].term, terms[R].factor, means[R])...};
@@ -71,7 +71,7 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
       Step::Operands::for_each([&]<typename Operand>(Operand) {
         if constexpr (Operand::extent == Extent::Column || Operand::extent == Extent::Sample) {
           const Span<Acc> partial(static_cast<Acc*>(block.sums[Operand::slot]));
-          accumulate(partial, i, sums[Operand::slot], lanes);
+          if (Variant::usually(bool(partial))) accumulate(partial, i, sums[Operand::slot], lanes);
         }
       });
     });
