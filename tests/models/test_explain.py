@@ -97,6 +97,14 @@ def test_a_residual_block_that_recomputes_is_explained():
     assert warpnorm.explain(model, torch.randn(2, 2, 3, 3)).fused == {"": "silu"}
 
 
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 4), nn.BatchNorm2d(4)])
+def test_patching_first_loses_no_fusion_across_modules(norm):
+    model, x = nn.Sequential(norm, nn.SiLU()), torch.randn(2, 4, 3, 3)
+    alone = warpnorm.explain(model, x).fused
+    warpnorm.patch(model)
+    assert warpnorm.explain(model, x).fused == alone and alone["0"].endswith("_norm, silu")
+
+
 def test_a_declined_formula_has_its_reason():
     class Leaky(nn.Module):
         def forward(self, x):

@@ -26,12 +26,20 @@ _KEEP_SHAPE = {*ELEMENTWISE, "cast", "batch_norm", "group_norm", "instance_norm"
 
 
 def prepare(graph: Graph) -> None:
+    _drop_idle_questions(graph)
     for node in graph.nodes:
         _respell_own_op(node)
     _note_reshaped(graph)
     doubt_strides(graph)
     _join_storages(graph)
     _ask_sizes_earlier(graph)
+
+
+def _drop_idle_questions(graph: Graph) -> None:
+    """A patched module's checks leave each `x.is_cpu` in Dynamo's graph, as a reader of `x`."""
+    for node in graph.find_nodes(op="call_function", target=getattr):
+        if not node.users and str(node.args[1]).startswith("is_"):
+            graph.erase_node(node)
 
 
 def _respell_own_op(node: Node) -> None:
