@@ -11,6 +11,8 @@ from warpnorm import _native, _torch_internals
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
+THE_USER_S_OWN = {"unsafe_marked_cacheable_functions": {"their.function": "1"}}
+
 
 @pytest.fixture
 def is_served():
@@ -20,13 +22,12 @@ def is_served():
         torch.compiler.reset()
         counters.clear()
         x = torch.randn(4, 8, requires_grad=True)
-        with config.patch(unsafe_marked_cacheable_functions={}):
-            torch.compile(function, **settings)(x).sum().backward()
+        torch.compile(function, **settings)(x).sum().backward()
         found = counters["aot_autograd"]
         assert found["autograd_cache_hit"] + found["autograd_cache_miss"] == 1
         return found["autograd_cache_hit"] == 1
 
-    with fresh_cache():
+    with fresh_cache(), config.patch(unsafe_marked_cacheable_functions={}):
         yield compile_anew
 
 
@@ -34,11 +35,8 @@ def is_served():
     ("function", "settings"),
     [
         (lambda x: warpnorm.gelu(x), {}),
-        (lambda x: torch.ops.warpnorm.gelu(x), {}),
-        (
-            lambda x: torch.nn.functional.gelu(x),
-            {"backend": "warpnorm", "options": {"inductor": True}},
-        ),
+        (lambda x: torch.ops.warpnorm.gelu(x), {"options": THE_USER_S_OWN}),
+        (lambda x: torch.nn.functional.gelu(x), {"backend": "warpnorm", "options": THE_USER_S_OWN}),
     ],
     ids=["function", "op", "backend"],
 )

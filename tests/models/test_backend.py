@@ -283,7 +283,9 @@ def test_inference_runs_no_stock_norm_and_no_compiler(monkeypatch):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_inductor_takes_the_rest(recompute):
+def test_inductor_takes_the_rest(recompute, monkeypatch):
+    monkeypatch.setattr("warpnorm._fusing.inductor._FEWEST_ELEMENTS", 0)
+
     def function(x, linear, norm, conv, batch_norm):
         hidden = norm(x + linear(x)).sin()
         return batch_norm(conv(F.silu(hidden) * x)).relu()

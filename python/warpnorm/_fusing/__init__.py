@@ -10,7 +10,8 @@ patterns, fusion, operands     the table, what an entry proposes, and helpers fo
 rewrite                        the change, if nothing can tell
 saving, layouts                what the fused op may save, and the strides that its results owe
 labels                         what was fused and what was not, in words
-backend                        all this for torch.compile
+backend, options               all this for torch.compile
+inductor                       which ops to keep, where Inductor compiles the rest
 """
 
 from collections.abc import Callable, Collection, Iterable

@@ -4,23 +4,24 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from warpnorm import _recomputing, functional
-from warpnorm._fusing import Outcome, fuse, runnable
+from warpnorm import _recomputing
+from warpnorm._fusing import Outcome, Pattern, fuse, runnable
 from warpnorm._fusing.fusion import Declined, Fusion
+from warpnorm._fusing.inductor import Settings, gains_from_recompute, hand_over
 from warpnorm._fusing.labels import describe
 from warpnorm._fusing.options import Options, parse
 from warpnorm._fusing.patterns import channels, rows
 from warpnorm._fusing.spellings import is_fused
-from warpnorm._fusing.values import example, symbols_in
+from warpnorm._fusing.values import example, symbols_in, tensors_of
 from warpnorm._torch_internals import (
     adjust_dynamo_for,
+    allow_caching,
     checkpoint_context,
     compile_with_inductor,
     marked_dims,
@@ -39,31 +40,40 @@ def compile_graph(
     after_fusing: Callable[[], None] = lambda: None,  # Where `explain` reads the graph.
 ) -> Callable[..., Any]:
     settings = parse(mode, options or {})
-    if _recomputing.is_asked_of(module.graph):
-        settings = replace(settings, recompute=True)
+    graphs = list(dict.fromkeys(_graphs(module)))
+    is_asked = settings.recompute or _recomputing.is_asked_of(module.graph)
+    settings = replace(settings, recompute=is_asked and _records_gradients(module))
     _log(fuse_graphs(module, inputs, settings))
     after_fusing()
-    for each in dict.fromkeys(_graphs(module)):
-        if settings.inductor is None:
-            _prepare_to_run(each)
-        else:
-            _prepare_for_inductor(each, settings.recompute)
-        each.recompile()
     if settings.inductor is not None:
+        _prepare_for_inductor(graphs, settings.inductor, settings.recompute)
         return compile_with_inductor(module, inputs, settings.inductor)
+    for each in graphs:
+        _prepare_to_run(each)
     return _recomputing.recompute()(module.forward) if settings.recompute else module.forward
 
 
 def fuse_graphs(module: GraphModule, inputs: list[Any], settings: Options) -> list[Outcome]:
     """Rewrites Dynamo's graph, and those within it."""
-    without = [] if settings.dropout else [rows.dropout_add_then_norm]
-    # Inductor can only recompute a whole op, and would redo every sum of the residual stream.
-    if settings.inductor is not None and settings.recompute:
-        without = [rows.add_then_norm, rows.dropout_add_then_norm]
+    without: list[Pattern] = [] if settings.dropout else [rows.dropout_add_then_norm]
+    if settings.inductor is not None:
+        without.append(channels.frozen_batch_norm)  # It would join that to a neighbour, or fold it.
     also = [channels.block_end] if settings.recompute else []
-    veto = partial(_keep_dynamic, _marked_sizes(module, inputs))
+    marked = _marked_sizes(module, inputs)
+
+    def veto(fusion: Fusion) -> None:
+        if any(marked & symbols_in(number) for number in fusion.numbers):
+            raise Declined("holds at one size only, which is marked as dynamic")
+        if settings.inductor is not None and settings.recompute and len(fusion.results) > 1:
+            raise Declined("returns a sum, and Inductor can only recompute a whole op")
+
     graphs = dict.fromkeys(_graphs(module))
     return [fuse(each.graph, without=without, also=also, veto=veto) for each in graphs]
+
+
+def _records_gradients(module: GraphModule) -> bool:
+    calls = (node for node in module.graph.nodes if node.op.startswith("call_"))
+    return torch.is_grad_enabled() or any(x.grad_fn for node in calls for x in tensors_of(node))
 
 
 def _log(outcomes: list[Outcome]) -> None:
@@ -80,11 +90,6 @@ def _marked_sizes(module: GraphModule, inputs: list[Any]) -> set[Any]:
     fakes = map(example, module.graph.find_nodes(op="placeholder"))
     sizes = (x.size(d) for x, real in zip(fakes, inputs, strict=True) for d in marked_dims(real))
     return {symbol for size in sizes for symbol in symbols_in(size)}
-
-
-def _keep_dynamic(marked: set[Any], fusion: Fusion) -> None:
-    if any(marked & symbols_in(number) for number in fusion.numbers):
-        raise Declined("holds at one size only, which is marked as dynamic")
 
 
 def _graphs(module: GraphModule) -> Iterator[GraphModule]:
@@ -107,17 +112,28 @@ def _prepare_to_run(module: GraphModule) -> None:
             node.target = _checkpoint
         elif is_fused(node):
             node.target = runnable(node)
+    module.recompile()
 
 
-def _prepare_for_inductor(module: GraphModule, recompute: bool) -> None:
-    fused = list(filter(is_fused, module.graph.nodes))
-    if recompute:
-        for node in fused:
+def _prepare_for_inductor(graphs: list[GraphModule], settings: Settings, recompute: bool) -> None:
+    nodes = [node for each in graphs for node in each.graph.nodes]
+    left: Counter[tuple[str, str]] = Counter()
+    for node in filter(is_fused, nodes):
+        if not gains_from_recompute(node):
+            node.meta.pop("recompute", None)
+        elif recompute:
             _recomputing.mark(node)
-    for node in fused:
-        if node.target in (functional.add_layer_norm, functional.add_rms_norm):
-            node.meta.pop("recompute", None)  # Or backward would redo the whole stream.
-        node.target = getattr(torch.ops.warpnorm, node.target.__name__, node.target)
+        label = "" if node.target is channels.end_block else describe(node)
+        if reason := hand_over(node, settings):
+            left[label, reason] += 1
+    for (label, reason), count in left.items():
+        log.info("handed %d x (%s) to Inductor: it %s", count, label, reason)
+    targets = (node.target for node in nodes)
+    allow_caching(
+        [x for x in targets if str(getattr(x, "__module__", "")).startswith("warpnorm.")], settings
+    )
+    for each in graphs:
+        each.recompile()
 
 
 def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:

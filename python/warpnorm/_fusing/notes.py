@@ -24,7 +24,8 @@ class Notes:
 
     # Of a call of one of warpnorm's functions, which has only keyword arguments:
     is_fused: bool = False
-    is_from_pattern: bool = False  # Rather than the user's own call.
+    is_from_pattern: bool = False  # Rather than the user's own call,
+    is_from_patch: bool = False  # or that of a patched module which Dynamo has traced.
     own_orders: list[list[int]] = field(default_factory=list)  # Of each result, in memory.
     saved: dict[int | None, Saved] = field(default_factory=dict)  # By the code that it replaced.
     copies: dict[str, Saved] = field(default_factory=dict)  # The arguments that it must not save.

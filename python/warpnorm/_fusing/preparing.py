@@ -28,7 +28,7 @@ _KEEP_SHAPE = {*ELEMENTWISE, "cast", "batch_norm", "group_norm", "instance_norm"
 def prepare(graph: Graph) -> None:
     _drop_idle_questions(graph)
     for node in graph.nodes:
-        _respell_own_op(node)
+        respell_own_op(node)
     _note_reshaped(graph)
     doubt_strides(graph)
     _join_storages(graph)
@@ -42,7 +42,7 @@ def _drop_idle_questions(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _respell_own_op(node: Node) -> None:
+def respell_own_op(node: Node) -> None:
     """Writes a call of a warpnorm op as the patterns write theirs, so that they can build on it."""
     packet = getattr(node.target, "overloadpacket", node.target)
     name = getattr(packet, "__name__", "")

@@ -49,7 +49,8 @@ def layer_norm(
     >>> warpnorm.layer_norm(torch.tensor([2.0, 4.0, 4.0, 10.0]), [4], eps=0)
     tensor([-1.0000, -0.3333, -0.3333,  1.6667])
     """
-    shape = [int(size) for size in normalized_shape]
+    # The older exporter's sizes are tensors. To convert a symbolic size would fix its value.
+    shape = [int(size) if isinstance(size, Tensor) else size for size in normalized_shape]
     output = F.layer_norm(wide(input), shape, offset_by(weight, weight_offset), wide(bias), eps)
     return cast(output, out_dtype or input.dtype)
 

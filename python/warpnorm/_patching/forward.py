@@ -17,6 +17,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from warpnorm import _recomputing
+from warpnorm._fusing.inductor import hand_over_patched_call
 from warpnorm._native import bindings
 from warpnorm._patching.calls import CallKind, describe_call
 from warpnorm._patching.children import is_wrapped
@@ -196,6 +197,7 @@ def _compiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
             result = getattr(_named_plans, name)(module, args, kwargs, token_type=None)
             if result is not NotImplemented:
                 while_compiling(_recomputing.mark_patched_call)
+                while_compiling(hand_over_patched_call)
                 return result
     return _stock(module, args, kwargs)
 
