@@ -1,7 +1,7 @@
 """Writes the figures in README.md and docs/performance.md from the files in benchmarks/results.
 
 A page asks for a block of figures with `<!-- figures: name -->`, and ends it with `<!-- end -->`.
-Each name is a function of harness/figures.py.
+Each name is a function of harness/figures.py. It also draws docs/speedup.png, with matplotlib.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from harness import figures
+from harness.plot import plot
 from harness.published import RUNS, Published, command
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -45,6 +46,7 @@ def main() -> None:
     published = Published(ROOT / "benchmarks/results")
     for path, text in [(path, with_figures(path.read_text(), published)) for path in PAGES]:
         path.write_text(text)
+    plot(published.kernels(), ROOT / "docs/speedup.png")
 
 
 if __name__ == "__main__":

@@ -181,11 +181,14 @@ def figures(times: dict[str, float]) -> str:
 
 def model(context: Context) -> None:
     """A whole language model. It is too deep to compile in the time, so `patch` fuses it."""
-    subject = "llama --device cpu --dtype float32" if context.rehearse else "smollm2 --device cuda"
+    size = "--layers 30 --batch 8 --tokens 1024 --dtype bfloat16 --device cuda --rounds 3"
+    if context.rehearse:
+        size = "--layers 1 --tokens 8 --device cpu --rounds 2"
     path = context.folder / "model.json"
     try:
         context.run(
-            *(sys.executable, "benchmarks/models.py", *subject.split(), "--json", str(path)),
+            *(sys.executable, "benchmarks/models.py", "smollm2", *size.split()),
+            *("--json", str(path)),
             *("--against", "patch", "patch+recompute", "--seconds", "1", "--patience", "1"),
         )
     finally:

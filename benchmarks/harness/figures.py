@@ -1,39 +1,60 @@
-"""The manual's blocks of figures, as Markdown. Each public function is one."""
+"""The manual's blocks of figures, as Markdown. Each public function is one.
+
+A run that was cut short lacks some results. Their rows are left out, and their cells left empty.
+"""
 
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from statistics import geometric_mean
+from contextlib import suppress
+from itertools import takewhile
+from statistics import geometric_mean, median
 from typing import Any
 
 from . import report
 from .model_results import ModelResult, ModelRun
-from .published import RUNS, Published, command
-from .results import LIMIT, ONNX_RUNTIME, OURS, STEADY, Result
+from .published import Published
+from .results import Result
+from .treatments import BACKEND, EAGER, LINE
 
-_MODES = {"forward": "Forward", "forward+backward": "Forward and backward"}
+Race = dict[str, ModelResult]  # By treatment.
+Races = dict[tuple[str, str], Race]  # By model and phase.
+
+_BOTH = f"{BACKEND}+inductor"
+_COLUMNS = {
+    LINE: "`patch`",
+    BACKEND: "Backend",
+    "inductor": "Inductor",
+    _BOTH: "Both",
+    "inductor+frozen": "Frozen",
+    f"{_BOTH}+frozen": "Both, frozen",
+    "checkpointing": "Checkpointing",
+    f"{LINE}+checkpointing": "Checkpointing, `patch`",
+}
 _NAMES = {
+    "smollm2": "SmolLM2-135M",
+    "qwen3": "Qwen3-0.6B",
+    "bert": "BERT-base",
+    "vit": "ViT-B/16",
     "resnet50": "ResNet-50",
     "efficientnet_b0": "EfficientNet-B0",
     "convnext": "ConvNeXt-T",
-    "vit": "ViT",
-    "dit": "DiT",
+    "dit": "DiT-XL/2",
     "vae_decoder": "VAE decoder",
-    "llama": "Llama, bf16",
-    "gemma3": "Gemma 3, bf16",
-    "bert": "BERT",
-    "mamba2": "Mamba-2",
-    "SmolLM2-135M-Instruct": "SmolLM2-135M",
-    "patch": "`patch`",
-    "backend": "Backend",
-    "inductor": "Inductor",
-    "checkpointing": "Checkpointing",
-    "patch+recompute": "`patch`, `recompute`",
-    "backend+recompute": "Backend, `recompute`",
+    "decode": "decoding",
     "avx2": "AVX2",
     "avx512": "AVX-512",
     "avx512_bf16": "AVX-512 with BF16",
 }
+# The README's: one for each kind of work, whatever it shows.
+_JOBS = [
+    ("smollm2", "training"),
+    ("resnet50", "training"),
+    ("smollm2", "decode"),
+    ("qwen3", "inference"),
+    ("dit", "inference"),
+    ("efficientnet_b0", "inference"),
+]
 _X = "\N{MULTIPLICATION SIGN}"
 
 
@@ -46,239 +67,213 @@ def _times(ratio: float) -> str:
 
 
 def _paragraph(text: str) -> str:
-    return textwrap.fill(text, 100, break_on_hyphens=False)
+    return textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[object]], texts: int = 1) -> str:
-    """The first `texts` columns are words, and the others figures."""
-    rule = "|" + "---|" * texts + "--:|" * (len(head) - texts)
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """The first column is words, and the others figures."""
     first, *rest = ("| " + " | ".join(map(str, row)) + " |" for row in (head, *rows))
-    return "\n".join([first, rule, *rest])
+    return "\n".join([first, "|---|" + "--:|" * (len(head) - 1), *rest])
 
 
-def commands(published: Published) -> str:
-    lines = (
-        " \\\n    ".join(textwrap.wrap(f"python {command(name)}", 94, break_on_hyphens=False))
-        for name in RUNS
+def _hardware(facts: dict[str, Any]) -> str:
+    return (
+        f"{facts['threads']} threads of {facts['hardware']} ({_name(facts['instruction_set'])}), "
+        f"torch {facts['versions']['torch']}"
     )
-    return "\n".join(["```sh", *lines, "```"])
 
 
-def machine(published: Published) -> str:
-    return _measured_on("The figures", published.kernels().environment)
-
-
-def _measured_on(subject: str, facts: dict[str, Any]) -> str:
+def _source(script: str, facts: dict[str, Any]) -> str:
+    """The command, as the file has recorded it, and the hardware."""
+    arguments = takewhile(lambda word: word not in ("--json", "--plot"), facts["arguments"])
     return _paragraph(
-        f"{subject} are from {facts['threads']} threads on {facts['hardware']} with "
-        f"{_name(facts['instruction_set'])}, under torch {facts['versions']['torch']}."
+        f"From `{' '.join([f'benchmarks/{script}', *arguments])}`, on {_hardware(facts)}."
     )
-
-
-# ---- Kernels ----
-
-
-def _speedups(results: Iterable[Result], mode: str) -> list[float]:
-    return [x for each in results if each.mode == mode and (x := each.speedup(each.best_peer))]
-
-
-def _means(results: list[Result]) -> list[str]:
-    """For each mode, with the worst case in brackets."""
-    modes = (_speedups(results, mode) for mode in _MODES)
-    return [f"{_times(geometric_mean(each))} ({min(each):.2f})" if each else "" for each in modes]
-
-
-def _by(caption: str, results: list[Result], key: Callable[[Result], str]) -> str:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    rows = [[name, len(own), *_means(own)] for name, own in [*groups.items(), ("**All**", results)]]
-    return _table([caption, "Cases", *_MODES.values()], rows)
-
-
-def by_family(published: Published) -> str:
-    return _by("Ops", published.kernels().results, lambda x: x.family[0].upper() + x.family[1:])
-
-
-def by_op(published: Published) -> str:
-    return _by("Op", published.kernels().results, lambda result: f"`{result.op}`")
-
-
-def without_dropout(published: Published) -> str:
-    rest = [result for result in published.kernels().results if "dropout" not in result.op]
-    forward, training = (_times(geometric_mean(_speedups(rest, mode))) for mode in _MODES)
-    return _paragraph(
-        f"Dropout lifts the means: without it they are {forward} forward and {training} with "
-        "backward."
-    )
-
-
-def _case(result: Result) -> list[str]:
-    size = result.size.replace("x", _X).replace(" CL", ", channels-last")
-    return [f"`{result.op}`", size, result.dtype]
-
-
-def loss_count(published: Published) -> str:
-    run = published.kernels()
-    lost = list(report.losses(run))
-    if not lost:
-        return f"None of the {len(run.results)} cases is slower than a peer."
-    result, _, speedup = min(lost, key=lambda loss: loss[2])
-    op, size, dtype = _case(result)
-    return _paragraph(
-        f"A peer is faster in {len({result.label for result, _, _ in lost})} of the "
-        f"{len(run.results)} cases. The worst is {_times(speedup)}, for {op} on {size} in {dtype}."
-    )
-
-
-def losses(published: Published) -> str:
-    rows = [
-        [*_case(result), _MODES[result.mode], rival, _times(speedup), f"{result.noise:.0%}"]
-        for result, rival, speedup in report.losses(published.kernels())
-    ]
-    head = ["Op", "Shape", "dtype", "Mode", "Peer", "Speed-up", "Noise"]
-    return loss_count(published) + (f"\n\n{_table(head, rows, texts=5)}" if rows else "")
-
-
-def noise(published: Published) -> str:
-    levels = [result.noise for result in published.kernels().results]
-    return _paragraph(
-        f"The noise is under {STEADY:.0%} in {sum(level < STEADY for level in levels)} of the "
-        f"{len(levels)} cases, and {max(levels):.0%} at most."
-    )
-
-
-def allocators(published: Published) -> str:
-    default = published.kernels("default-allocator").results
-    labels = {result.label for result in default}
-    equal = [result for result in published.kernels().results if result.label in labels]
-    rows = [
-        [name, len(results), *_means(results)]
-        for name, results in (("Equal", equal), ("glibc's defaults", default))
-    ]
-    return _table(["Allocators", "Cases", *_MODES.values()], rows)
-
-
-def onnx_runtime(published: Published) -> str:
-    run = published.kernels()
-    rows = [[*_case(each), _times(x)] for each in run.results if (x := each.speedup(ONNX_RUNTIME))]
-    head = ["Op", "Shape", "dtype", f"Over version {run.environment['versions'][ONNX_RUNTIME]}"]
-    return _table(head, rows, texts=3)
-
-
-def one_row(published: Published) -> str:
-    rows = [
-        [*_case(each), *(f"{each.times[name].seconds * 1e6:.1f} µs" for name in (OURS, "eager"))]
-        for each in published.kernels().results
-        if each.shape[:-1] == (1,) and each.mode == "forward"
-    ]
-    return _table(["Op", "Shape", "dtype", OURS, "Eager"], rows, texts=3)
-
-
-def scaling(published: Published) -> str:
-    def figures(result: Result) -> list[str]:
-        seconds = result.times[OURS].seconds
-        rate = result.bytes_moved / seconds / 1e9
-        return [f"{seconds * 1e3:.1f} ms", f"{rate:.1f}", f"{result.speedup(LIMIT):.0%}"]
-
-    rows = [[*_case(each), *figures(each)] for each in published.kernels("scaling").results]
-    return _table(["Op", "Shape", "dtype", "Time", "GB/s", "Share of the limit"], rows, texts=3)
 
 
 # ---- Models ----
 
 
-def _of(run: ModelRun, treatment: str) -> dict[str, ModelResult]:
-    return {result.model: result for result in run.results if result.treatment == treatment}
+def _races(run: ModelRun) -> Races:
+    races: Races = defaultdict(dict)
+    for result in run.results:
+        races[result.model, result.phase][result.treatment] = result
+    return dict(races)
 
 
-def _rivals(run: ModelRun) -> list[str]:
-    return list(dict.fromkeys(x.treatment for x in run.results if x.treatment != "eager"))
+def _cells(race: Race, treatments: Iterable[str], cell: Callable[[Any], str]) -> list[str]:
+    return [cell(race[each]) if each in race else "" for each in treatments]
 
 
-def _mean(run: ModelRun, treatment: str) -> str:
-    return _times(geometric_mean(result.speedup for result in _of(run, treatment).values()))
+def _by_treatment(
+    run: ModelRun, eager: dict[str, Callable[[Any], str]], cell: Callable[[Any], str]
+) -> str:
+    """A row for each race: the columns that describe eager's result, then a cell for each rival."""
+    rivals = [each for each in _COLUMNS if any(x.treatment == each for x in run.results)]
+    rows = [
+        [
+            _name(model) + f", {_name(phase)}" * (phase == "decode"),
+            *(describe(race[EAGER]) for describe in eager.values()),
+            *_cells(race, rivals, cell),
+        ]
+        for (model, phase), race in _races(run).items()
+    ]
+    return _table(["Model", *eager, *map(_COLUMNS.__getitem__, rivals)], rows)
 
 
-def _speed_table(run: ModelRun) -> str:
-    def cell(result: ModelResult) -> str:
+def _speeds(run: ModelRun) -> str:
+    def with_spread(result: ModelResult) -> str:
         low, high = result.quartiles
-        return f"{_times(result.speedup)} ({low:.2f}\N{EN DASH}{high:.2f})"
+        return f"{result.speedup:.2f}\N{PLUS-MINUS SIGN}{(high - low) / 2:.2f}"
 
-    rivals, rows = _rivals(run), []
-    for model, eager in _of(run, "eager").items():
-        cells = (cell(_of(run, rival)[model]) for rival in rivals)
-        rows.append([_name(model), f"{eager.seconds * 1e3:,.0f} ms", eager.rounds, *cells])
-    rows.append(["**Geometric mean**", "", "", *(_mean(run, rival) for rival in rivals)])
-    return _table(["Model", "Eager", "Rounds", *map(_name, rivals)], rows)
+    eager: dict[str, Callable[[Any], str]] = {
+        "Eager, ms": lambda result: f"{result.seconds * 1e3:,.0f}",
+        "Products": lambda result: f"{result.products:.0%}",
+    }
+    return _by_treatment(run, eager, with_spread)
+
+
+def _runs(published: Published) -> list[ModelRun]:
+    """Those of training and inference that there are."""
+    runs = []
+    for name in ("training", "inference"):
+        with suppress(FileNotFoundError):
+            runs.append(published.models(name))
+    if not runs:
+        raise FileNotFoundError
+    return runs
+
+
+def _all_races(published: Published) -> Races:
+    return {job: race for run in _runs(published) for job, race in _races(run).items()}
+
+
+def jobs(published: Published) -> str:
+    races, speeds = _all_races(published), [LINE, BACKEND, "inductor", _BOTH]
+    rows = [
+        [
+            ", ".join(map(_name, job)),
+            *_cells(races[job], speeds, lambda x: _times(x.speedup)),
+            *_cells(races[job], [LINE, BACKEND], lambda x: f"{x.peak:.0%}" if x.peak else ""),
+        ]
+        for job in _JOBS
+        if job in races
+    ]
+    head = ["Job", "`patch`", "And the backend", "Inductor alone", "With Inductor"]
+    caption = (
+        "Speed and peak memory against eager PyTorch, in fp32, at published widths with the depth "
+        f"cut, on {_hardware(_runs(published)[0].environment)}."
+    )
+    return f"{_table([*head, 'Peak, `patch`', 'Peak, backend'], rows)}\n\n{_paragraph(caption)}"
+
+
+def sizes(published: Published) -> str:
+    found = {model: race[EAGER].size for (model, _), race in _all_races(published).items()}
+    each = (f"{_name(model)}, {size}" for model, size in found.items())
+    return _paragraph("; ".join(each) + ".")
 
 
 def inference(published: Published) -> str:
-    return _speed_table(published.models("inference"))
+    run = published.models("inference")
+    return f"{_speeds(run)}\n\n{_source('models.py', run.environment)}"
 
 
 def training(published: Published) -> str:
-    return _speed_table(published.models("training"))
-
-
-def memory(published: Published) -> str:
     run = published.models("training")
-    columns = [_of(run, rival) for rival in _rivals(run)]
-    rows = [
-        [_name(model), *(f"{each[model].kept:.2f}, {each[model].peak:.2f}" for each in columns)]
-        for model in _of(run, "eager")
-    ]
-    return _table(["Model", *map(_name, _rivals(run))], rows)
+    eager: dict[str, Callable[[Any], str]] = {"Eager, MB": lambda x: f"{x.peak_bytes / 1e6:,.0f}"}
+    peaks = _by_treatment(run, eager, lambda result: f"{result.peak:.0%}")
+    parts = (
+        _speeds(run),
+        "The peak of the same steps:",
+        peaks,
+        _source("models.py", run.environment),
+    )
+    return "\n\n".join(parts)
 
 
-def one_line(published: Published) -> str:
-    inferring = _of(published.models("inference"), "backend")
-    rows = [
-        [_name(model), _times(inferring[model].speedup), _times(x.speedup), f"{x.kept:.0%}"]
-        for model, x in _of(published.models("training"), "backend+recompute").items()
-    ]
-    return _table(["Model", "Inference speed", "Training speed", "Memory kept for backward"], rows)
-
-
-def inference_summary(published: Published) -> str:
-    run = published.models("inference")
-    ranked = sorted(_of(run, "backend").values(), key=lambda result: result.speedup)
-    least, most = (f"{_times(x.speedup)} for {_name(x.model)}" for x in (ranked[0], ranked[-1]))
+def over_inductor(published: Published) -> str:
+    races = _all_races(published).values()
+    pairs = [("inductor", _BOTH), ("inductor+frozen", f"{_BOTH}+frozen")]
+    ratios = [x[b].speedup / x[a].speedup for x in races for a, b in pairs if {a, b} <= x.keys()]
+    ours, theirs = (
+        median(race[name].first_call_seconds for race in races if name in race)
+        for name in (BACKEND, "inductor")
+    )
+    cache = "an empty" if _runs(published)[0].environment["cold_cache"] else "a partly warm"
     return _paragraph(
-        f"Over {len(ranked)} models, the backend runs inference at {_mean(run, 'backend')} of "
-        f"eager's speed in the mean, from {least} to {most}. Inductor reaches "
-        f"{_mean(run, 'inductor')}, and `patch` {_mean(run, 'patch')}."
+        f"Above, both together run at {_times(geometric_mean(ratios))} of Inductor's own speed in "
+        f"the mean, from {_times(min(ratios))} to {_times(max(ratios))}. A first call took "
+        f"{ours:.0f} s with the backend alone, and {theirs:.0f} s with Inductor on {cache} cache, "
+        "in the median."
     )
 
 
-def training_summary(published: Published) -> str:
-    run = published.models("training")
+_NO_LOGITS = f"{LINE}, no logits"
 
-    def outcome(treatment: str) -> str:
-        kept = geometric_mean(x.kept for x in _of(run, treatment).values() if x.kept is not None)
-        return f"{_mean(run, treatment)} and keeps {kept:.0%}"
 
-    return _paragraph(
-        f"In training, the backend with `recompute` runs at {outcome('backend+recompute')} of "
-        f"eager's memory for backward. Inductor runs at {outcome('inductor')}, and checkpointing "
-        f"at {outcome('checkpointing')}."
+def peaks(published: Published) -> str:
+    run = published.models("peaks")
+    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    for (model, setting), race in _races(run).items():
+        if {LINE, _NO_LOGITS} <= race.keys():
+            rows[model][setting] = f"{race[LINE].peak:.0%} ({race[_NO_LOGITS].peak:.0%})"
+    settings = list(next(iter(rows.values())))
+    table = _table(
+        ["Model", *(each[0].upper() + each[1:] for each in settings)],
+        [[model, *(cells.get(each, "") for each in settings)] for model, cells in rows.items()],
     )
+    return f"{table}\n\n{_source('models.py', run.environment)}"
 
 
-def first_call(published: Published) -> str:
-    run = published.models("first-call")
-    (ours,), (theirs,) = (_of(run, treatment).values() for treatment in ("backend", "inductor"))
+def fine_tuning(published: Published) -> str:
+    results = published.models("peaks").results
+
+    def span(treatment: str) -> str:
+        shares = [x.peak for x in results if x.treatment == treatment and x.peak]
+        return f"{min(shares):.0%} to {max(shares):.0%}"
+
     return _paragraph(
-        f"{_name(ours.model)}'s first call takes {ours.first_call_seconds:.0f} s with the backend, "
-        f"and {theirs.first_call_seconds:.0f} s with Inductor on an empty cache."
+        f"In fine-tuning whole language models in bf16, a step's peak above the weights is "
+        f"{span(LINE)} of stock's, and {span(_NO_LOGITS)} with `logits=False`."
     )
 
 
 def one_token(published: Published) -> str:
-    shapes: dict[str, dict[str, str]] = defaultdict(dict)
     run = published.models("one-token")
-    for result in run.results:
-        shapes[result.phase.replace("x", _X)][f"`{result.model}`"] = _times(result.speedup)
-    rows = [[shape, *cells.values()] for shape, cells in shapes.items()]
-    table = _table(["Input", *next(iter(shapes.values()))], rows)
-    return f"{table}\n\n{_measured_on('These', run.environment)}"
+    ranked = sorted(run.results, key=lambda result: result.speedup)
+    least, most = (f"{_times(x.speedup)} (`{x.model}`)" for x in (ranked[0], ranked[-1]))
+    text = f"On one token, a patched module runs at {least} to {most} of the stock one's speed."
+    return f"{_paragraph(text)}\n{_source('models.py', run.environment)}"
+
+
+# ---- Kernels ----
+
+
+def _mean(results: Iterable[Result], mode: str) -> str:
+    speedups = (each.speedup(each.best_peer) for each in results if each.mode == mode)
+    return _times(geometric_mean(filter(None, speedups)))
+
+
+def kernels(published: Published) -> str:
+    run = published.kernels()
+    rest = [result for result in run.results if "dropout" not in result.op]
+    dtypes = " and ".join(dict.fromkeys(result.dtype for result in run.results))
+    version = run.environment["versions"]["warpnorm"]
+    text = (
+        f"Over the faster of eager PyTorch and `torch.compile`, in {dtypes}, the kernels of "
+        f"version {version} reach {_mean(rest, 'forward')} forward and "
+        f"{_mean(rest, 'forward+backward')} with backward. These geometric means leave out "
+        "dropout, where torch is unusually slow. "
+    )
+    if not (lost := list(report.losses(run))):
+        return _paragraph(f"{text}None of the {len(run.results)} cases is slower than a peer.")
+    result, _, speedup = min(lost, key=lambda loss: loss[2])
+    return _paragraph(
+        f"{text}A peer is faster in {len({each.label for each, _, _ in lost})} of the "
+        f"{len(run.results)} cases; the worst is {_times(speedup)}, for `{result.op}` on "
+        f"{result.size.replace('x', _X).replace(' CL', ', channels-last')}."
+    )
+
+
+def kernels_source(published: Published) -> str:
+    return _source("run.py", published.kernels().environment)

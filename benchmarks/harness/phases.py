@@ -1,10 +1,12 @@
-"""What a model is timed on, and what a training step takes from the allocator."""
+"""What a model is timed on, and where such a run's memory and time go."""
 
+import re
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -14,6 +16,9 @@ DECODE_STEPS = 8
 
 Run = Callable[[], Tensor]
 
+# The ops that do the work themselves, by the profiler's names. Attention is two matrix products.
+_PRODUCTS = re.compile(r"aten::(\w*mm_?|\w*conv(?!ert)\w*|\w*attention\w*)")
+
 
 def _first(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
@@ -22,75 +27,46 @@ def _first(output: Any) -> Tensor:
 def inference(model: Any, subject: Subject) -> Run:
     """For a language model, one pass over the prompt, and logits for as few tokens as it allows."""
     options: dict[str, Any] = {}
-    if subject.is_language_model and model.config.is_encoder_decoder:
-        options["decoder_input_ids"] = subject.inputs[0][:, :1]
-    elif subject.is_language_model and model.can_generate():
+    if subject.generates:
         options["logits_to_keep"] = 1
+    elif isinstance(model, transformers.GenerationMixin):
+        options["decoder_input_ids"] = subject.inputs[0][:, :1]
     model.eval()
     return torch.no_grad()(lambda: _first(model(*subject.inputs, **options)))
 
 
 def decode(model: Any, subject: Subject) -> Run:
-    """DECODE_STEPS single tokens, on an empty cache."""
-    model.eval()
-    (tokens,), name, context = subject.inputs, "input_ids", {}
-    if model.config.is_encoder_decoder:
-        with torch.no_grad():
-            name, context = "decoder_input_ids", {"encoder_outputs": model.encoder(tokens)}
+    """DECODE_STEPS single tokens, on a static cache as long as the prompt."""
+    (text,) = subject.inputs
+    cache = transformers.StaticCache(model.eval().config, max_cache_len=text.size(1))
+    tokens = [text[:, [step]] for step in range(DECODE_STEPS)]
+    with torch.no_grad():  # The cache takes its memory at first use, which would be compiled too.
+        subject.model(tokens[0], past_key_values=cache, use_cache=True)
 
     @torch.no_grad()
     def run() -> Tensor:
-        cache = None
-        for token in tokens[0, :DECODE_STEPS]:
-            output = model(**{name: token.view(1, 1)}, **context, past_key_values=cache)
-            cache = output.past_key_values
-        return output.logits
+        cache.reset()
+        return [model(token, past_key_values=cache, use_cache=True).logits for token in tokens][-1]
 
     return run
 
 
-def _loss(model: Any, subject: Subject) -> Tensor:
-    torch.manual_seed(0)  # The same dropout for all.
-    if subject.is_language_model:
-        return model(*subject.inputs, labels=subject.inputs[0]).loss
-    return _first(model(*subject.inputs)).square().mean()
-
-
 def training(model: Any, subject: Subject) -> Run:
     """Forward and backward, without an optimiser."""
+    options: dict[str, Any] = {"use_cache": False} if subject.generates else {}
     model.train()
 
     def run() -> Tensor:
-        loss = _loss(model, subject)
+        torch.manual_seed(0)  # The same dropout for all.
+        if subject.labels is None:
+            loss = _first(model(*subject.inputs)).square().mean()
+        else:
+            loss = model(*subject.inputs, labels=subject.labels, **options).loss
         loss.backward()
         model.zero_grad()
         return loss.detach()
 
     return run
-
-
-def memory(model: Any, subject: Subject) -> tuple[int, int]:
-    """The bytes alive between forward and backward, and the most during the step.
-
-    The weights' gradients are there beforehand, as when accumulating, so neither counts them.
-    """
-    _loss(model, subject).backward()
-    if subject.inputs[0].is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-        before, loss = torch.cuda.memory_allocated(), _loss(model, subject)
-        kept = torch.cuda.memory_allocated() - before
-        loss.backward()
-        peak = torch.cuda.max_memory_allocated() - before
-    else:
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            loss = _loss(model, subject)
-            with torch.profiler.record_function("between"):
-                loss.backward()
-        events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
-        totals = list(accumulate(e.nbytes() * (e.name() == "[memory]") for e in events))
-        kept, peak = totals[[e.name() for e in events].index("between")], max(totals)
-    model.zero_grad()
-    return kept, peak
 
 
 def peak_bytes(run: Callable[[], object], device: str) -> int:
@@ -104,3 +80,21 @@ def peak_bytes(run: Callable[[], object], device: str) -> int:
         run()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def share_of_products(run: Run, device: str) -> float:
+    """Of the time within torch's ops, that of matrix products, convolutions and attention."""
+    on_gpu = [ProfilerActivity.CUDA] * (device != "cpu")
+    with profile(activities=[ProfilerActivity.CPU, *on_gpu]) as profiler:
+        run()
+    field = "device_time_total" if on_gpu else "cpu_time_total"
+
+    def within_products(event: Any) -> float:
+        is_fallback = event.name.endswith(("attention", "attention_math"))  # They also do softmax.
+        if _PRODUCTS.fullmatch(event.name) and not is_fallback:
+            return getattr(event, field)
+        return sum(map(within_products, event.cpu_children))
+
+    events: Any = profiler.events()
+    outermost = [x for x in events if x.cpu_parent is None and x.device_type.name == "CPU"]
+    return sum(map(within_products, outermost)) / sum(getattr(x, field) for x in outermost)

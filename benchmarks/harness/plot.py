@@ -1,4 +1,4 @@
-"""Runs as pictures: each family's speed-up over the best peer, and what training keeps."""
+"""A run as a picture: each family's speed-up over the best peer."""
 
 from pathlib import Path
 from statistics import geometric_mean
@@ -7,7 +7,6 @@ from typing import Any
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from .model_results import ModelResult
 from .report import families, title
 from .results import Run
 
@@ -45,35 +44,3 @@ def plot(run: Run, path: Path) -> None:
     figure.suptitle(title(run), fontsize="medium", wrap=True)
     figure.legend(bars.values(), bars.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=130)
-
-
-def plot_memory(results: list[ModelResult], path: Path) -> None:
-    results = [
-        r
-        for r in results
-        if r.kept is not None and r.treatment not in ("eager", "patch", "backend")
-    ]
-    models = list(dict.fromkeys(result.model for result in results))
-    treatments = list(dict.fromkeys(result.treatment for result in results))
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    panels = {
-        "Kept for backward": lambda r: r.kept,
-        "Peak of a step": lambda r: r.peak,
-        "Time of a step": lambda r: 1 / r.speedup,
-    }
-    for axes, (caption, value) in zip(
-        figure.subplots(1, 3, sharey=True), panels.items(), strict=True
-    ):
-        for index, treatment in enumerate(treatments):
-            own = [result for result in results if result.treatment == treatment]
-            rows = [
-                models.index(r.model) + (index + 0.5) / len(treatments) * 0.8 - 0.4 for r in own
-            ]
-            axes.barh(rows, list(map(value, own)), 0.8 / len(treatments), label=treatment)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=caption, xlabel="share of eager PyTorch's", ylim=(len(models) - 0.5, -0.5))
-        axes.set_yticks(range(len(models)), models)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(treatments)
-    )
-    figure.savefig(path, dpi=90)

@@ -6,16 +6,13 @@ from pathlib import Path
 from .model_results import ModelRun
 from .results import Run
 
+_BRIEFLY = "--seconds 4 --patience 0 --warm-cache"
 RUNS = {
-    "kernels": "run.py --peers eager compile onnxruntime --patience 4 --plot docs/speedup.png",
-    "inference": "models.py resnet50 efficientnet_b0 convnext vit dit vae_decoder llama gemma3 bert"
-    " mamba2 HuggingFaceTB/SmolLM2-135M-Instruct --phases inference --seconds 5 --warm-cache",
-    "training": "models.py --memory --against inductor checkpointing patch+recompute"
-    " backend+recompute --seconds 10 --patience 20 --warm-cache --plot docs/memory.png",
-    "default-allocator": "run.py --allocator default --op layer_norm rms_norm swiglu --patience 2",
-    "scaling": "run.py --op layer_norm rms_norm swiglu --shape 2048x4096 20480x4096 --dtype fp32"
-    " --mode forward --peers",
-    "first-call": "models.py vit --phases inference --against backend inductor --seconds 0",
+    "training": f"models.py smollm2 resnet50 vit bert --phases training {_BRIEFLY}",
+    "inference": "models.py smollm2 efficientnet_b0 dit resnet50 vae_decoder qwen3 vit"
+    f" --phases inference decode {_BRIEFLY}",
+    "peaks": "models.py --peaks",
+    "kernels": "run.py --dtype fp32 --patience 1",
     "one-token": "models.py --one-token --seconds 0.3",
 }
 
@@ -28,8 +25,8 @@ def command(name: str) -> str:
 class Published:
     folder: Path
 
-    def kernels(self, name: str = "kernels") -> Run:
-        return Run.load(self.folder / f"{name}.json")
+    def kernels(self) -> Run:
+        return Run.load(self.folder / "kernels.json")
 
     def models(self, name: str) -> ModelRun:
         return ModelRun.load(self.folder / f"{name}.json")
