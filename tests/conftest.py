@@ -32,7 +32,7 @@ HOST_RUNNER = [pytest.param("host_runner", marks=pytest.mark.host_runner)]
 ERRING = [
     pytest.param(f"host_runner-{end}", marks=pytest.mark.host_runner) for end in ("low", "high")
 ]
-ACCURACY_TESTS = ("test_accuracy", "test_activations")
+ACCURACY_TESTS = ("test_accuracy", "test_activations", "test_cross_entropy")
 GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
 SPARE_GIGABYTES = 2  # Of a GPU, for the tests in other processes.
 ONLY_IF_NAMED = ("download", "packaging")
