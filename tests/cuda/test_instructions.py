@@ -64,7 +64,7 @@ def random_words(count):
     ("body", "named"),
     [
         ("sin.approx.f32 d, a", "sin.approx.f32"),
-        ("add.rz.f32 d, a, b", "add.rz.f32"),
+        ("add.rp.f32 d, a, b", "add.rp.f32"),
         ("ld.volatile.global.b32 d, [from]", "ld.volatile.global.b32"),
         ("max.f32 d, a, b, c", "max.f32 with 4 operands"),
         ("bar.sync 1, 64", "bar.sync with 2 operands"),
@@ -110,6 +110,8 @@ def test_what_is_unknown_is_named(body, named):
         # Rounding. The first product lies halfway between two halves, and the addend decides.
         ("fma.rn.bf16x2 d, a, b, c", (0x3F88_3F88, 0x3F88_3F88, 0x0001_8001), 0x3F91_3F90),
         ("fma.rm.f32 d, a, b, c", (1.0, 1.0, -1e-30), 0x3F7FFFFF),
+        ("add.rz.f32 d, a, b", (-1.0, 1e-30), 0xBF7FFFFF),
+        ("add.rz.f32 d, a, b", (1.0, 1e-7), 0x3F800000),
         ("cvt.rzi.s32.f32 d, a", (-1e20,), 0x80000000),
         ("cvt.rni.s32.f32 d, a", (2.5,), 2),
         # Bits.

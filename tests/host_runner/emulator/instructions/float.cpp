@@ -88,6 +88,11 @@ float fma_rounded_down(float a, float b, float c) {
   return negated.rest > 0 ? std::nextafter(-negated.nearest, -INFINITY) : -negated.nearest;
 }
 
+float sum_rounded_to_zero(float a, float b) {
+  const Fused sum(a, 1, b);
+  return sum.rest * sum.nearest < 0 ? std::nextafter(sum.nearest, 0.0F) : sum.nearest;
+}
+
 }  // namespace
 
 void define_float_instructions() {
@@ -97,6 +102,7 @@ void define_float_instructions() {
   define_with_ftz<float>("cvt.rn.f32.f64", [](double a) { return static_cast<float>(a); });
   define_with_ftz<float>("min.NaN.f32", [](float a, float b) { return minimum_or_nan(a, b); });
   define_with_ftz<float>("max.NaN.f32", [](float a, float b) { return maximum_or_nan(a, b); });
+  define_with_ftz<float>("add.rz.f32", [](float a, float b) { return sum_rounded_to_zero(a, b); });
   define_with_ftz<float>("fma.rm.f32",
                          [](float a, float b, float c) { return fma_rounded_down(a, b, c); });
 }
