@@ -63,6 +63,8 @@ whole_composites = torch._C._AutoDispatchBelowAutograd
 
 to_copy = torch.ops.aten._to_copy.default  # Every cast, as a dispatch mode sees it.
 
+native_pad = torch._C._nn.pad  # `F.pad`, as it stands in Dynamo's graphs.
+
 # Models call these, so `patch` must know them: torch's weight_norm the first, and timm the second.
 weight_norm, assert_that = torch._weight_norm, torch._assert
 
@@ -163,6 +165,43 @@ def as_no_view(tensor: Tensor) -> Tensor:
 
 
 _VIEW_TRACKING = torch._C.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode AD, make_fx or inference mode has a hand in each op."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch.is_inference_mode_enabled()
+    )
+
+
+# ---- Tensors that stand for others ----
+
+# A subclass can call torch as a plain tensor would only by `super()`, which converts the results.
+subclasses_ignored = torch._C.DisableTorchFunctionSubclass
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A clone that takes memory only if either of the two is written to while both are alive."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # The memory is not from torch's allocator.
+        return tensor.clone()
+
+
+def tensor_without_memory(cls: type, layout: Tensor, device: torch.device) -> Tensor:
+    """Of a subclass with a `__torch_dispatch__`, which sees even C++ read it."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, layout.shape, layout.stride(), dtype=layout.dtype, device=device)
+
+
+def trade_places(one: Tensor, other: Tensor) -> None:
+    """Each Python object becomes the other's tensor. `swap_tensors` refuses any that is in use."""
+    torch._C._swap_tensor_impl(one, other)
+    one.__class__, other.__class__ = other.__class__, one.__class__
+
 
 # ---- Modules ----
 
@@ -399,6 +438,17 @@ def fresh_dynamo() -> Iterator[list[tuple[str, Any]]]:
 def _copy_of_code(code: CodeType) -> CodeType:
     inner = (_copy_of_code(x) if isinstance(x, CodeType) else x for x in code.co_consts)
     return code.replace(co_consts=tuple(inner))
+
+
+def when_graph_is_whole(context: Any, callback: Callable[[GraphModule], None]) -> None:
+    """Dynamo calls back once with the graph that it is tracing, before the backend gets it."""
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if callback not in output.register_finalizer_fns:
+        output.add_graph_finalizer(callback)
+
+
+def is_compiled_function(function: Callable[..., Any]) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
 def rename(node: Node, name: str) -> None:

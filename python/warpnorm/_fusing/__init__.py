@@ -6,6 +6,7 @@ spellings, values, notes       what a node is, what it holds, and what else is k
 preparing                      finds out where a fake cannot be believed
 effects, dataflow              what it reads and writes
 algebra, formulas, sites       one form for all the ways of writing a formula
+logits                         what lies between a head and its loss
 patterns, fusion, operands     the table, what an entry proposes, and helpers for entries
 rewrite                        the change, if nothing can tell
 saving, layouts                what the fused op may save, and the strides that its results owe
@@ -16,6 +17,7 @@ inductor                       which ops to keep, where Inductor compiles the re
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +31,7 @@ from warpnorm._fusing.labels import unfused_ops
 from warpnorm._fusing.layouts import restore_layout, restore_view
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.patterns.gates import kind_of
-from warpnorm._fusing.preparing import prepare
+from warpnorm._fusing.preparing import prepare, study
 from warpnorm._fusing.rewrite import Rewrite, check_rounding
 from warpnorm._fusing.saving import plan_copies
 from warpnorm._fusing.saving import runnable as runnable
@@ -74,8 +76,6 @@ def fuse(
             for node in nodes:  # The longest match comes first, and has the reason that matters.
                 reasons.setdefault(node, reason)
             return False
-        for number in fusion.numbers:
-            (float if isinstance(number, torch.SymFloat) else int)(number)  # Makes it a guard.
         rewrite.apply()
         return True
 
@@ -101,6 +101,23 @@ def fuse(
         if not any_layout(node):
             restore_layout(node)
     return Outcome(fused, unfused_ops(graph, reasons))
+
+
+def fuse_only(graph: Graph, calls: Iterable[Pattern]) -> None:
+    """Applies these patterns of calls, and leaves a graph that any backend can take."""
+    study(graph)
+    flow = Dataflow(graph)
+    for pattern, node in product(calls, graph.nodes):
+        try:
+            if node not in flow or (fusion := pattern(node)) is None:
+                continue
+            rewrite = Rewrite(fusion, graph, flow)
+        except Exception:  # As in `fuse`, the code can stay as it is.
+            continue
+        rewrite.apply()
+    for node in graph.nodes:
+        if notes(node).is_from_pattern:
+            node.target = getattr(torch.ops.warpnorm, node.target.__name__)
 
 
 def activation_kind(graph: Graph, input: Node) -> str | None:

@@ -18,6 +18,8 @@ class Fusion:
     # Sizes and symbolic numbers, whose present values the match assumes.
     numbers: list[Any] = field(default_factory=list)
     order: list[int] | None = None  # The input is permuted so, and the result back.
+    # Its target holds integers, its steps' types are checked, and its result is cast back.
+    is_loss: bool = False
 
 
 @dataclass

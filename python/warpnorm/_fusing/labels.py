@@ -26,6 +26,7 @@ WHY_UNFUSED = {
 }
 # A root may be anything, and a child's activation is fused by itself if its gate is not.
 _REPORTED_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
+_REPORTED_IF_DECLINED["cross_entropy"] = "cross_entropy"
 
 
 def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]:

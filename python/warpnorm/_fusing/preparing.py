@@ -29,6 +29,11 @@ def prepare(graph: Graph) -> None:
     _drop_idle_questions(graph)
     for node in graph.nodes:
         respell_own_op(node)
+    study(graph)
+
+
+def study(graph: Graph) -> None:
+    """The part of `prepare` that leaves every call spelt as it is."""
     _note_reshaped(graph)
     doubt_strides(graph)
     _join_storages(graph)

@@ -89,6 +89,8 @@ class Rewrite:
         if any(notes(node).has_doubtful_strides for node in involved):
             raise Declined("has a tensor whose strides are not known until it runs")
         tensors = [node for node in self.operands if isinstance(example(node), Tensor)]
+        if fusion.is_loss:
+            tensors = [node for node in tensors if node not in nodes_in(fusion.arguments["target"])]
         tensors += (node for node in fusion.results if example(node).itemsize > 1)  # Not quantised.
         if not all(map(is_float_tensor, tensors)):
             raise Declined("has a tensor that no kernel reads")
@@ -97,7 +99,8 @@ class Rewrite:
         if len({example(node).device for node in tensors}) > 1:
             raise Declined("mixes devices")
         inputs = [fusion.arguments.get(name) for name in ("input", "gate", "up")]
-        _check_steps(fusion.steps, list(nodes_in(inputs[0] or inputs)), fusion.results)
+        steps = [] if fusion.is_loss else fusion.steps
+        _check_steps(steps, list(nodes_in(inputs[0] or inputs)), fusion.results)
 
     def _check_readers(self) -> None:
         """The steps go, and with them their values and their writes."""
@@ -148,6 +151,9 @@ class Rewrite:
                 if fusion.order:  # Detached, since the op's result is no view.
                     turned = wanted[0].permute(fusion.order).detach()
                     wanted[0] = turned.requires_grad_(wanted[0].requires_grad)
+                if fusion.is_loss:
+                    wide = wanted[0].detach().to(results.dtype)
+                    wanted[0] = wide.requires_grad_(wanted[0].requires_grad)
         except Exception as error:
             raise Declined(f"is refused by the op ({str(error).splitlines()[0]})") from None
         results = [results] if isinstance(results, Tensor) else list(results)
@@ -168,6 +174,8 @@ class Rewrite:
     def apply(self) -> None:
         fusion, first = self.fusion, self.fusion.results[0]
         built: dict[int, Node] = {}
+        for number in fusion.numbers:
+            (float if isinstance(number, torch.SymFloat) else int)(number)  # Makes it a guard.
 
         def build(argument: Any) -> Any:
             if isinstance(argument, Derived) and id(argument) not in built:
@@ -189,6 +197,8 @@ class Rewrite:
             results = [fused]
             if fusion.order:
                 results = [self._call(example(first), Tensor.permute, fused, inverse(fusion.order))]
+            elif fusion.is_loss and example(fused).dtype != example(first).dtype:
+                results = [self._call(example(first), Tensor.to, fused, example(first).dtype)]
             elif len(fusion.results) > 1:
                 results = [self._call(x, operator.getitem, fused, i) for i, x in enumerate(value)]
 

@@ -23,7 +23,7 @@ from warpnorm._fusing.notes import Saved, notes
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import HALVES, example, lies_in_order, storages_of, tensors_of
 from warpnorm._ops.kinds import KINDS, TORCH_KINDS
-from warpnorm._torch_internals import compiling_here
+from warpnorm._torch_internals import compiling_here, copy_on_write
 
 # The operands that change from call to call. An optimiser's step is refused by every other layer.
 _ACTIVATIONS = ("input", "residual", "gate", "up", "scale", "shift")
@@ -106,15 +106,17 @@ def runnable(node: Node) -> Callable[..., Any]:
     if not (copies := notes(node).copies):
         return function
     always = [key for key, when in copies.items() if when is Saved.NEVER]
-    activations = [key for key in _ACTIVATIONS if node.kwargs.get(key) is not None]
+    activations = [key for key in _ACTIVATIONS if tensors_of(node.kwargs.get(key))]
+
+    copy = copy_on_write if function is functional.cross_entropy else Tensor.clone
 
     @wraps(function)
     def on_copies(**arguments: Any) -> Any:
         if torch.is_grad_enabled() and not compiling_here():
             if all(arguments[key].requires_grad for key in activations):
-                arguments |= {key: arguments[key].clone() for key in always}
+                arguments |= {key: copy(arguments[key]) for key in always}
             elif any(isinstance(x, Tensor) and x.requires_grad for x in arguments.values()):
-                arguments |= {key: arguments[key].clone() for key in copies}
+                arguments |= {key: copy(arguments[key]) for key in copies}
         return function(**arguments)
 
     return on_copies

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from warpnorm import functional
 from warpnorm._fusing.notes import notes
-from warpnorm._torch_internals import parameters_of
+from warpnorm._torch_internals import native_pad, parameters_of
 
 # A function counts only if it is the very one that such a namespace holds.
 _NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg, torch.Tensor, operator)
@@ -133,5 +133,5 @@ def spelling(node: Node) -> str | None:
     name = getattr(target, "__name__", "")
     short = name.removeprefix("linalg_").removeprefix("special_")
     held = (vars(space).get(key) for space in _NAMESPACES for key in (name, short))
-    known = target is getattr or target is getattr(torch.Tensor, name, None)
+    known = target is getattr or target is native_pad or target is getattr(torch.Tensor, name, None)
     return name if known or any(target is function for function in held) else None

@@ -4,7 +4,7 @@ A formula's pattern looks at the form of a site. A call's pattern looks at one n
 the result of an earlier pattern. Each proposes a `Fusion`, and `rewrite` decides if that is safe.
 """
 
-from warpnorm._fusing.patterns import channels, gated_norms, gates, quantized, rows
+from warpnorm._fusing.patterns import channels, gated_norms, gates, losses, quantized, rows
 
 FORMULAS = (
     rows.row_norm,
@@ -13,6 +13,7 @@ FORMULAS = (
     gates.activation,
     channels.frozen_batch_norm,
 )
+LOSSES = (losses.head_then_loss, losses.loss)
 # In this order: each builds on those before it.
 CALLS = (
     channels.channel_norm,
@@ -28,6 +29,7 @@ CALLS = (
     rows.dropout_add_then_norm,
     rows.add_then_norm,
     quantized.norm_then_quantize,
+    *LOSSES,
 )
 # These apply only where they are asked for.
-OPTIONAL = (channels.block_end,)
+OPTIONAL = (channels.block_end, *LOSSES)
