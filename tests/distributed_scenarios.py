@@ -538,6 +538,45 @@ for wrap, how, recompute in product(("ddp", "fsdp2"), ("patch", "backend"), (Fal
     )
 
 
+class LanguageModel(torch.nn.Module):
+    def __init__(self, tied):
+        super().__init__()
+        self.embedding, self.block = torch.nn.Embedding(12, 16), StockBlock()
+        self.head = torch.nn.Linear(16, 12, bias=False)
+        if tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        logits = self.head(self.block(self.embedding(tokens))) / 4
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens.roll(1, 1)), logits
+
+
+def fused_loss_matches_one_process(mesh, wrap, logits):
+    single, batches = LanguageModel(tied=wrap != "fsdp2_head"), torch.randint(12, (3, 4, 6))
+    parallel = copy.deepcopy(single)
+    warpnorm.patch(parallel, recompute=True, logits=logits)
+    if wrap == "ddp":
+        parallel = DistributedDataParallel(parallel, find_unused_parameters=True)
+    else:
+        for module in (parallel.block, *[parallel.head] * (wrap == "fsdp2_head"), parallel):
+            fully_shard(module, mesh=mesh)
+    for model, own in ((single, batches), (parallel, batches.chunk(WORLD, 1)[mesh.get_rank()])):
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        for batch in own:
+            model(batch)[0].backward()
+            optimiser.step()
+    assert_same_parameters(parallel, single)
+    assert (parallel(batches[0])[1] is None) != logits
+    ops = fused_ops_in(lambda: parallel(batches[0]))
+    assert f"warpnorm::{'' if logits or wrap == 'fsdp2_head' else 'linear_'}cross_entropy" in ops
+
+
+for wrap, logits in product(("ddp", "fsdp2", "fsdp2_head"), (True, False)):
+    SCENARIOS[f"{wrap}_with_a_fused_loss{'' if logits else '_and_no_logits'}"] = partial(
+        fused_loss_matches_one_process, wrap=wrap, logits=logits
+    )
+
+
 @scenario
 def unpatching_one_sharded_model_leaves_another_fused(mesh):
     first, second = StockModel(), StockModel()

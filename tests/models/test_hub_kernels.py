@@ -68,7 +68,7 @@ def test_patch_takes_them_over_and_unpatch_puts_them_back(models):
     assert warpnorm.patch(model, dry_run=True) == warpnorm.patch(stock, dry_run=True)
     assert ops_of(model) >= KERNELS_OPS
     for _ in range(2):
-        assert len(warpnorm.patch(model, recompute=True).fused) == 9
+        assert len(warpnorm.patch(model, recompute=True).fused) == 10
     assert_fused(stock, model)
     assert_fused(stock, copy.deepcopy(model))
     warpnorm.unpatch(model)

@@ -41,7 +41,7 @@ def assert_matches_stock(stock, route, input, labels, kernels):
     fused, results = copy.deepcopy(stock), []
     ROUTES[route](fused)
     names = probes.ops_called(lambda: results.extend(step(fused, input, labels)))
-    ours = [name for name in names if name.startswith("warpnorm::_") and "backward" in name]
+    ours = [name for name in names if name == "warpnorm::_fused_gradients"]
     assert len(ours) >= kernels
     logits, gradients, buffers = step(stock, input, labels)
     assert_near(results[0], logits)

@@ -84,7 +84,7 @@ def test_a_dry_run_reports_the_same_and_changes_nothing():
     before = make_up(model)
     report = warpnorm.patch(model, dry_run=True)
     assert make_up(model) == before
-    assert str(report).startswith("Would fuse 9 modules")
+    assert str(report).startswith("Would fuse 10 modules")
     assert report.fused == warpnorm.patch(model).fused
 
 

@@ -209,7 +209,7 @@ def test_a_forward_that_a_wrapper_has_restored_is_fused():
     model = llama()
     accelerate.cpu_offload(model, execution_device=torch.device("cpu"))
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
-    assert len(warpnorm.patch(model).fused) == 9
+    assert len(warpnorm.patch(model).fused) == 10
 
 
 @pytest.mark.parametrize("strict", [False, True])

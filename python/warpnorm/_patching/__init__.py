@@ -10,6 +10,7 @@ bytecode, language   the instructions that a forward may have, and the values th
 recorder             its torch calls as a graph, and the guards under which it is that graph
 children             what fusing the graph may assume of children, and how each call checks that
 source               the result as Python
+losses               a model's cross-entropy, which is found as the model runs
 """
 
 from collections.abc import Iterable
@@ -18,9 +19,10 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from warpnorm._patching.children import is_wrapped
-from warpnorm._patching.forward import Patch, has_own_train, install, patch_of, uninstall
+from warpnorm._patching.forward import give_role, has_own_train, patch_for, patch_of, tap, uninstall
+from warpnorm._patching.losses.finding import find_heads
 from warpnorm._patching.parts import as_module, called_parts
-from warpnorm._patching.report import PatchReport, examine
+from warpnorm._patching.report import PatchReport, examine, find_owners
 
 _Exclusion = str | type[nn.Module] | nn.Module
 
@@ -31,13 +33,19 @@ def patch(
     dry_run: bool = False,
     exclude: _Exclusion | Iterable[_Exclusion] = (),
     recompute: bool = False,
+    logits: bool = True,
 ) -> PatchReport:
-    """Moves `model`'s norms, activations and gated MLPs onto the fused ops, in place.
+    """Moves `model`'s norms, activations, gated MLPs and loss onto the fused ops, in place.
 
     Modules are recognised by what they compute, and the rest are left alone. `exclude` takes
     name patterns such as `"layers.0.*"`, classes and modules, and covers their descendants.
     With `recompute`, each call of `model` runs under :func:`warpnorm.recompute`.
     With `dry_run` nothing is changed. Returns a printable report.
+
+    A cross-entropy that a module's `forward` computes from its head is fused, unless it has class
+    weights or soft targets. With `logits=False`, such a call in training mode returns `None` for
+    the logits. It never makes them whole, unless other code reads them or the head has hooks or an
+    adapter. A call that computes no such loss returns them, as does evaluation.
 
     `model` may also be an object that has models as attributes, such as a diffusers pipeline. Their
     names then start with the attribute's, and `recompute` acts on the calls of each. Layers that
@@ -56,17 +64,22 @@ def patch(
     for part in recomputing:
         _check_can_recompute(part)
     report = examine(model, excluded, dry_run)
+    fused = [model.get_submodule(name) for name in report.fused]
+    owners = find_owners(model, excluded, logits, report)
     if not dry_run:
-        fused = [model.get_submodule(name) for name in report.fused]
         for module in fused:
-            _patch_for(module).fuses = True
+            patch_for(module).fuses = True
+        for owner in owners:
+            give_role(owner, "owner" if logits else "owner without logits")
+            for head in find_heads(owner):
+                tap(head.module)
         for part in recomputing:
-            _patch_for(part).recomputes = True
+            patch_for(part).recomputes = True
         for module in model.modules():
             if patch_of(module) or (
-                fused and has_own_train(module) and "train" not in vars(module)
+                report.fused and has_own_train(module) and "train" not in vars(module)
             ):
-                _patch_for(module).put_in_place()
+                patch_for(module).put_in_place()
     return report
 
 
@@ -83,12 +96,8 @@ def unpatch(model: object) -> None:
         uninstall(module)
 
 
-def _patch_for(module: nn.Module) -> Patch:
-    return patch_of(module) or install(module, fuses=False)._warpnorm
-
-
 def _check_can_recompute(model: nn.Module) -> None:
-    if (own := patch_of(model)) and (own.fuses or own.recomputes):
+    if (own := patch_of(model)) and own.is_active:
         return
     if is_wrapped(model):
         raise ValueError(

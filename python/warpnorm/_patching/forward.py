@@ -1,7 +1,7 @@
 """A patched module has a `forward` of its own. Its class and everything else stay as they were.
 
 All that users' pickles name is in this file, and `_stored.py` follows any move: `new_patched`, and
-`Patch` with its first three arguments and the methods that `install` puts on a module.
+`Patch` with its first four arguments and the methods that `install` puts on a module.
 """
 
 import copyreg
@@ -19,9 +19,11 @@ from torch.compiler import is_dynamo_compiling
 from warpnorm import _recomputing
 from warpnorm._fusing.inductor import hand_over_patched_call
 from warpnorm._native import bindings
+from warpnorm._patching import losses, survey
 from warpnorm._patching.calls import CallKind, describe_call
 from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.hub_kernels import is_kernelized, kernel_of
+from warpnorm._patching.losses import Role
 from warpnorm._patching.plans import Plan, known_plan, plan_for
 from warpnorm._torch_internals import (
     REPLICATE,
@@ -37,16 +39,22 @@ _PATIENCE = 64
 class Patch:
     """What `patch` adds to a module. It holds the module weakly, so `del model` frees at once."""
 
-    def __init__(self, module: nn.Module, fuses: bool = True, recomputes: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, fuses: bool = True, recomputes: bool = False, role: Role = ""
+    ) -> None:
         self.module: Any = weakref.ref(module)
-        self.fuses, self.recomputes = fuses, recomputes
+        self.fuses, self.recomputes, self.role = fuses, recomputes, role
         self.run: Callable[..., Any] = _unplanned  # The plan that served the last call.
         self.misses = 0  # The calls for which there was no plan.
         self.kernel: Callable[..., Any] | None = None  # The forward that it has taken over from.
         _patches.add(self)
 
     def __reduce__(self) -> Any:
-        return Patch, (self.module(), self.fuses, self.recomputes)
+        return Patch, (self.module(), self.fuses, self.recomputes, self.role)
+
+    @property
+    def is_active(self) -> bool:
+        return self.fuses or self.recomputes or bool(self.role)
 
     @property
     def forward(self) -> MethodType:
@@ -56,9 +64,12 @@ class Patch:
     def call(self, args: Any, kwargs: Any) -> Any:
         if (module := self.module()) is None:
             raise ReferenceError("a patched forward was called after its module had been deleted")
+        return losses.around(self._call, self.role, tap)(module, args, kwargs)
+
+    def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         call = describe_call(args, kwargs) if self.fuses and not bindings.is_tracing() else None
         if plan := call and self._plan(module, CallKind(*call)):
-            self.run = plan.run
+            self.run = _unplanned if self.role else plan.run
             if (result := plan.run(module, args, kwargs)) is not NotImplemented:
                 return result
         return _stock(module, args, kwargs)
@@ -75,7 +86,7 @@ class Patch:
         module = self.module()
         if self.fuses and (kernel := kernel_of(module)):
             self.kernel = kernel
-        elif is_wrapped(module) or not (self.fuses or self.recomputes):
+        elif is_wrapped(module) or not self.is_active:
             return
         vars(module)["forward"] = self.forward
 
@@ -101,7 +112,7 @@ class Patch:
         make, args, state, *rest = module.__class__.__reduce_ex__(module, max(protocol, 2))
         if make is copyreg.__newobj__ and type(state) is dict and not is_wrapped(module):  # type: ignore[attr-defined]
             state = {name: value for name, value in state.items() if name not in self.added()}
-            make, args = new_patched, (*args, self.fuses, self.recomputes)
+            make, args = new_patched, (*args, self.fuses, self.recomputes, self.role)
         return make, args, state, *rest
 
     def replicate_module(self) -> nn.Module:
@@ -109,7 +120,7 @@ class Patch:
         if is_wrapped(self.module()):
             return replica
         vars(replica).pop("forward", None)
-        return install(replica, self.fuses, self.recomputes)
+        return install(replica, self.fuses, self.recomputes, self.role)
 
 
 @cache
@@ -118,7 +129,7 @@ def _forward_for(cls: type[nn.Module]) -> Callable[..., Any]:
         # accelerate binds a forward's function to the module itself.
         patch = self if type(self) is Patch else self._warpnorm
         if is_dynamo_compiling():
-            run = _compiled if patch.fuses else _stock
+            run = losses.around(_compiled if patch.fuses else _stock, patch.role, tap)
             if patch.recomputes:
                 return _recomputed(run, patch.module(), args, kwargs)
             return run(patch.module(), args, kwargs)
@@ -153,8 +164,25 @@ def has_own_train(module: nn.Module) -> bool:
     return type(module).train is not nn.Module.train
 
 
-def install(module: Any, fuses: bool = True, recomputes: bool = False) -> Any:
-    patch = Patch(module, fuses, recomputes)
+def patch_for(module: nn.Module) -> Patch:
+    return patch_of(module) or install(module, fuses=False)._warpnorm
+
+
+def give_role(module: nn.Module, role: Role) -> None:
+    patch = patch_for(module)
+    if patch.role != role:
+        patch.role, patch.run = role, _unplanned
+        patch.put_in_place()
+
+
+def tap(head: nn.Module) -> None:
+    """A forward that another tool has wrapped is tapped only if it was patched before."""
+    if patch_of(head) or not survey.obstacle(head):
+        give_role(head, "head")
+
+
+def install(module: Any, fuses: bool = True, recomputes: bool = False, role: Role = "") -> Any:
+    patch = Patch(module, fuses, recomputes, role)
     vars(module).update(
         {
             "_warpnorm": patch,
@@ -171,7 +199,7 @@ def install(module: Any, fuses: bool = True, recomputes: bool = False) -> Any:
 def uninstall(module: nn.Module) -> None:
     if patch := patch_of(module):
         patch.put_in_place()  # `kernels` may have chosen again since.
-        patch.fuses, patch.recomputes, patch.run = False, False, _unplanned
+        patch.fuses, patch.recomputes, patch.role, patch.run = False, False, "", _unplanned
         if not is_wrapped(module):  # A wrapper still calls it.
             for name in patch.added():
                 vars(module).pop(name, None)
@@ -179,8 +207,10 @@ def uninstall(module: nn.Module) -> None:
                 vars(module)["forward"] = MethodType(patch.kernel, module)
 
 
-def new_patched(original: type, fuses: bool = True, recomputes: bool = False) -> nn.Module:
-    return install(object.__new__(original), fuses, recomputes)
+def new_patched(
+    original: type, fuses: bool = True, recomputes: bool = False, role: Role = ""
+) -> nn.Module:
+    return install(object.__new__(original), fuses, recomputes, role)
 
 
 # ---- Under torch.compile, which traces a plan's guards and so takes them over ----

@@ -8,6 +8,8 @@ from torch.jit import ScriptModule
 
 from warpnorm._ops.kinds import KINDS
 from warpnorm._patching import survey
+from warpnorm._patching.forward import patch_of
+from warpnorm._patching.losses.finding import computes_loss, find_heads
 from warpnorm._table import format_outcomes
 
 
@@ -39,6 +41,35 @@ def examine(model: nn.Module, excluded: set[int], dry_run: bool) -> PatchReport:
             if outcome:
                 outcomes[name], classes[name] = outcome, type(module).__name__
     return PatchReport(fused, skipped, dry_run, classes)
+
+
+def find_owners(
+    model: nn.Module, excluded: set[int], logits: bool, report: PatchReport
+) -> list[nn.Module]:
+    """The modules whose loss can be fused. Adds them to the report, and those left alone too."""
+
+    def add(outcomes: dict[str, str], name: str, joint: str, outcome: str) -> None:
+        outcomes[name] = joint.join(filter(None, [outcomes.get(name), outcome]))
+        report._classes[name] = type(model.get_submodule(name)).__name__
+
+    owners = []
+    for name, module in model.named_modules():
+        if not [*module.children()] or isinstance(module, ScriptModule):
+            continue
+        if not (computes_loss(module) and (heads := find_heads(module))):
+            continue
+        own = patch_of(module)
+        reason = None if own and own.is_active else survey.obstacle(module)
+        if any(id(head.module) in excluded for head in heads):
+            reason = "is excluded" if id(module) in excluded else "has an excluded head"
+        if reason is None:
+            owners.append(module)
+            add(report.fused, name, " and ", "cross_entropy" if logits else "linear_cross_entropy")
+        elif report.skipped.get(name) != reason:
+            add(report.skipped, name, "; ", f"{reason}, so cross_entropy stays unfused")
+    if not (logits or owners):
+        add(report.skipped, "", "; ", "has no cross_entropy to fuse, so logits=False does nothing")
+    return owners
 
 
 def _outcome(module: nn.Module, model: nn.Module, excluded: set[int]) -> tuple[Any, Any]:

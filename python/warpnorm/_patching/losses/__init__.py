@@ -1,0 +1,105 @@
+"""How `patch` fuses a model's cross-entropy, though it cannot trace the forward that computes it.
+
+finding    which module owns a loss, and which of its layers are heads
+scope      within one call of the owner, follows a head's result to the loss, and fuses that
+deferred   a stand-in for a value that the fused loss may never need, such as `logits.float()`
+eager      torch's functions as the ops of `_fusing.logits`, and the fused loss on real tensors
+results    takes the logits out of what the owner returns
+tracing    the same under torch.compile and torch.export
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from warpnorm._patching.losses import scope, tracing
+from warpnorm._patching.losses.finding import find_heads, holds_compiled_function
+from warpnorm._patching.losses.results import without
+from warpnorm._torch_internals import compiling_here, never_compiled, while_compiling
+
+# A patched module's part in a loss. Users' pickles hold these words.
+Role = Literal["", "head", "owner", "owner without logits"]
+Forward = Callable[[nn.Module, Any, Any], Any]
+
+
+def around(forward: Forward, role: Role, tap: Callable[[nn.Module], None]) -> Forward:
+    """`tap` gives a module the role of a head. It may be new, as after resizing the vocabulary."""
+    if not role:
+        return forward
+    return (
+        partial(_call_head, forward) if role == "head" else partial(_call_owner, forward, role, tap)
+    )
+
+
+def _call_owner(
+    forward: Forward,
+    role: Role,
+    tap: Callable[[nn.Module], None],
+    owner: nn.Module,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    if not (owner.training or torch.is_grad_enabled()):
+        return forward(owner, args, kwargs)
+    drops = role == "owner without logits" and owner.training
+    if is_dynamo_compiling():
+        # Dynamo cannot resume within `try`. So if the graph breaks, this function runs uncompiled,
+        # and the head finds a scope.
+        try:
+            result = forward(owner, args, kwargs)
+        finally:
+            pass
+        while_compiling(tracing.fuse_when_traced)
+        return without(result, tracing.are_logits) if drops else result
+    if (opened := _open(owner, drops, tap)) is None:
+        return forward(owner, args, kwargs)
+    try:
+        result = _finish(opened, forward(owner, args, kwargs))
+    except BaseException:
+        _close(opened, True)
+        raise
+    _close(opened, False)
+    return result
+
+
+def _call_head(forward: Forward, head: nn.Module, args: Any, kwargs: Any) -> Any:
+    if is_dynamo_compiling():
+        if (current := scope.current.scope) is None:
+            return forward(head, args, kwargs)
+        if not current.drops:
+            while_compiling(tracing.fuse_when_traced)
+            return forward(head, args, kwargs)
+    return _call_watched(forward, head, args, kwargs)
+
+
+@never_compiled
+def _call_watched(forward: Forward, head: nn.Module, args: Any, kwargs: Any) -> Any:
+    if (current := scope.current.scope) is None:
+        return forward(head, args, kwargs)
+    return current.call_head(forward, head, args, kwargs)
+
+
+@never_compiled
+def _open(owner: nn.Module, drops: bool, tap: Callable[[nn.Module], None]) -> Any:
+    if compiling_here():
+        return tracing.ExportScope(drops).open()
+    if holds_compiled_function(owner):
+        return None
+    heads = find_heads(owner)
+    for head in heads:
+        tap(head.module)
+    return scope.Scope(heads, drops).open()
+
+
+@never_compiled
+def _finish(opened: Any, result: Any) -> Any:
+    return without(result, opened.are_logits) if opened.drops else result
+
+
+@never_compiled
+def _close(opened: Any, has_failed: bool) -> None:
+    opened.close(has_failed)
