@@ -299,6 +299,39 @@ def test_inductor_takes_the_rest(recompute, monkeypatch):
     assert "aten::sin" not in ops
 
 
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 3, -1, -1).reshape(2, 6, 5, 8)
+
+
+def overwritten(x):
+    copy = repeated(x)
+    x.zero_()
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("repeat", "is_shared"),
+    [
+        (repeated, True),
+        (lambda x: x.unsqueeze(2).expand(2, 2, 3, 5, 8).flatten(1, 2), True),
+        (lambda x: x[:, None].expand(-1, 3, -1, -1, -1).reshape(2, 6, 5, 8), False),
+        (lambda x: x[:, [[1], [0]]].expand(-1, -1, 3, -1, -1).reshape(2, 6, 5, 8), False),
+        (overwritten, False),
+    ],
+    ids=["indexed", "unsqueezed", "tiled", "gathered", "overwritten"],
+)
+@torch.no_grad()
+def test_attention_reads_shared_heads_in_place(repeat, is_shared):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, repeat(k + 1), repeat(v + 1), q[0, 0, :, :5])
+
+    run, operands = compiled(attend), [torch.randn(2, heads, 5, 8) for heads in (6, 2, 2)]
+    got, expected = run(*operands), attend(*operands)
+    assert_near(got, expected)
+    assert got.stride() == expected.stride()
+    assert ("aten::clone" not in ops_run(lambda: run(*operands))) == is_shared
+
+
 def test_the_log_says_what_was_left_and_why(log):
     def function(x):
         scale = x.square().mean(-1, keepdim=True).rsqrt()

@@ -12,6 +12,7 @@ rewrite                        the change, if nothing can tell
 saving, layouts                what the fused op may save, and the strides that its results owe
 labels                         what was fused and what was not, in words
 backend, options               all this for torch.compile
+attention                      a copy that the backend also spares
 inductor                       which ops to keep, where Inductor compiles the rest
 """
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from warpnorm import _recomputing
 from warpnorm._fusing import Outcome, Pattern, fuse, runnable
+from warpnorm._fusing.attention import share_heads
 from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.inductor import Settings, gains_from_recompute, hand_over
 from warpnorm._fusing.labels import describe
@@ -45,6 +46,8 @@ def compile_graph(
     settings = replace(settings, recompute=is_asked and _records_gradients(module))
     _log(fuse_graphs(module, inputs, settings))
     after_fusing()
+    for each in graphs:
+        share_heads(each.graph)
     if settings.inductor is not None:
         _prepare_for_inductor(graphs, settings.inductor, settings.recompute)
         return compile_with_inductor(module, inputs, settings.inductor)
