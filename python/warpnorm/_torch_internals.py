@@ -5,6 +5,7 @@ Each says why nothing public serves. When a new torch breaks something, look her
 
 import gc
 import inspect
+import logging
 import sys
 import threading
 from collections import defaultdict
@@ -454,6 +455,17 @@ def is_compiled_function(function: Callable[..., Any]) -> bool:
 def rename(node: Node, name: str) -> None:
     """To that name, or a like one that is free."""
     node._rename(name)
+
+
+@contextmanager
+def fake_errors_unlogged() -> Iterator[None]:
+    """A fake tensor logs an op's error before it raises it. Other threads' still do."""
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+    log.addFilter(quiet := lambda record: record.thread != thread)
+    try:
+        yield
+    finally:
+        log.removeFilter(quiet)
 
 
 @contextmanager

@@ -86,6 +86,8 @@ ACTIVATIONS = ["m.silu({})", "m.silu_({})", "m.gelu({})", "m.relu_({})", "F.silu
 ACTIVATIONS += ["F.hardswish({})", "F.relu6({}, True)"]
 PROJECTIONS = ["m.linear", "m.tied", "m.conv", "m.identity", "m.doubler", "m.drop"]
 SUMS = ["h = {0} + other", "h = other + {0}", "h = {0} * 1\nh += other", "h = {0}.add(2, other)"]
+BRANCHES = [["p = x * m.weight"], ["a = m.linear(x)", "p = other[:, :1] * a"], ["p = other * x"]]
+BRANCHES += [["a = m.bias * x", "k = a.new_empty(a.size(0), 1, 1, 1).bernoulli_()", "p = a * k"]]
 
 # `{a}` and `{b}` are tensors that exist, mostly recent ones, and `{new}` is a fresh name.
 ALIASES = [
@@ -137,7 +139,11 @@ def formula(choose):
         spellings.norm(choose),
         [*add("x").splitlines(), "x = h", *spellings.norm(choose)],
         [*choose(spellings.ACTIVATIONS), choose(["y = h * other", "y = other * h", "y = h"])],
-        *(choose(spellings.COMPOSITES)[1] for _ in range(2)),
+        *(choose(spellings.COMPOSITES)[1] for _ in range(4)),
+        spellings.rotary(choose),
+        spellings.norm_then_rotary(choose),
+        [f"x = {row}(x)", *spellings.rotary(choose)],
+        [*choose(BRANCHES), *add("p").splitlines(), f"y = {row}(h)"],
         ["w = x.to(m.wide)", f"h = {RMS('w')}", "n = h.to(x.dtype)", "y = m.weight * n"],
         [*add("x").splitlines(), f"y = {row}(h)"],
         [f"h = {channel}", f"y = {activation('h')}"],

@@ -1,4 +1,4 @@
-"""The backend finds the gated, modulated and channels-first norms in the libraries' own models."""
+"""The backend finds its formulas in the libraries' own models."""
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from test_backend import (
     compiled,
     transformer,
 )
+
+import warpnorm
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -41,6 +43,23 @@ def qwen3_5():
 def gpt_oss():
     sizes = {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 2}
     return transformer("GptOssModel", **ONE_LAYER, **sizes), [TOKENS]
+
+
+def llama():
+    return transformer("LlamaModel", **ONE_LAYER), [TOKENS]
+
+
+def qwen3():
+    return transformer("Qwen3Model", **ONE_LAYER, head_dim=8), [TOKENS]
+
+
+def gpt_neox():
+    return transformer("GPTNeoXModel", **ONE_LAYER | {"hidden_size": 32}), [TOKENS]
+
+
+def dinov2():
+    sizes = {"image_size": 4, "patch_size": 2, "drop_path_rate": 0.25}
+    return transformer("Dinov2Model", **ONE_LAYER, **sizes), [torch.randn(4, 3, 4, 4)]
 
 
 def convnext():
@@ -93,14 +112,23 @@ FUSIONS = {
     mamba2: "1 x (gated_rms_norm, gate first)",
     qwen3_next: "1 x (gated_rms_norm)",
     qwen3_5: "1 x (gated_rms_norm)",
+    llama: "2 x (rotary)",
+    qwen3: "2 x (rotary_rms_norm)",
+    gpt_neox: "2 x (rotary)",
+    dinov2: "2 x (add_layer_norm, scaled branch)",
     gpt_oss: "1 x (gated quick_gelu, clamped, 1 + up, interleaved)",
     convnext: "2 x (channels_first_layer_norm)",
     sam: "2 x (channels_first_layer_norm)",
     resnet: "2 x (batch_norm, residual, relu)",
-    dit: "3 x (modulated_layer_norm)",
-    sd3: "8 x (modulated_layer_norm)",
-    flux: "6 x (modulated_layer_norm)",
+    dit: "2 x (add_modulated_layer_norm, scaled branch)",
+    sd3: "6 x (add_modulated_layer_norm, scaled branch)",
+    flux: "2 x (rotary_rms_norm, interleaved)",
     wan_vae: "2 x (channels_first_rms_norm)",
+}
+NO_NORM = "scaled residual is not followed by a fused row norm"
+LEFT = {
+    convnext: dict.fromkeys(("encoder.stages.0.layers.0", "encoder.stages.1.layers.0"), NO_NORM),
+    flux: dict.fromkeys(("transformer_blocks.0", "single_transformer_blocks.0"), NO_NORM),
 }
 
 
@@ -109,6 +137,12 @@ def test_a_model_gets_its_fusion_and_trains_the_same(make, log):
     model, inputs = make()
     assert_trains_the_same(model, *inputs, tolerance=1e-4)
     assert FUSIONS[make] in log()
+
+
+@pytest.mark.parametrize("make", [llama, qwen3, gpt_neox, dinov2, convnext, dit, sd3, flux])
+def test_all_of_a_model_is_fused_but_sums_that_no_norm_follows(make):
+    model, inputs = make()
+    assert warpnorm.explain(model, *inputs).skipped == LEFT.get(make, {})
 
 
 @pytest.mark.parametrize(

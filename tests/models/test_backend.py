@@ -74,7 +74,7 @@ LANGUAGE_MODELS = {
     ),
     "Gemma 3": (
         lambda: transformer("Gemma3TextModel", **DECODER, head_dim=8),
-        ["4 x (add_rms_norm, 1 + weight)", "9 x (rms_norm, 1 + weight)", "2 x (gated gelu_tanh)"],
+        ["4 x (add_rms_norm, 1 + weight)", "4 x (rotary_rms_norm, 1 + weight)", "2 x (gated gelu_tanh)"],
     ),
     "Phi-3": (
         lambda: transformer("Phi3Model", **DECODER, pad_token_id=0),
@@ -127,18 +127,22 @@ def test_a_diffusion_model_is_fused(log):
     assert "1 x (gated gelu, packed)" in log()
 
 
-@pytest.mark.parametrize("name", ["efficientnet_b0", "resnet18", "convnext_atto"])
+TIMMS_MODELS = {
+    "efficientnet_b0": ["33 x (batch_norm, silu)"],
+    "resnet18": ["9 x (batch_norm, relu)"],
+    "convnext_atto": ["17 x (channels_first_layer_norm)"],
+    "mobilenetv2_035": ["35 x (batch_norm, relu6)"],
+    "mobilenetv3_small_050": ["18 x (batch_norm, hardswish)", "5 x (batch_norm, relu)"],
+}
+
+
+@pytest.mark.parametrize("name", TIMMS_MODELS)
 def test_timms_models_are_fused(name, log):
     timm = pytest.importorskip("timm")
     model = timm.create_model(name, num_classes=3).double().to(memory_format=torch.channels_last)
     x = torch.randn(4, 3, 64, 64).double().contiguous(memory_format=torch.channels_last)
     assert_trains_the_same(model, x, tolerance=1e-9)
-    fusion = {
-        "e": "33 x (batch_norm, silu)",
-        "r": "9 x (batch_norm, relu)",
-        "c": "17 x (channels_first_layer_norm)",
-    }
-    assert fusion[name[0]] in log()
+    assert [fusion for fusion in TIMMS_MODELS[name] if fusion not in log()] == [], log()
 
 
 def wide_batch_norm():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from spellings import ACTIVATIONS, COMPOSITES, REPLACEMENTS, WIDTH, norm
+from spellings import ACTIVATIONS, COMPOSITES, REPLACEMENTS, WIDTH, norm, norm_then_rotary, rotary
 from torch import nn
 from torch.nn import functional as F
 
@@ -18,13 +18,13 @@ SHAPE = (WIDTH, WIDTH, WIDTH, WIDTH)  # So that any axis broadcasts against any 
 
 
 @st.composite
-def norms(draw):
-    return norm(lambda options: draw(st.sampled_from(options)))
+def spelt(draw, write):
+    return write(lambda options: draw(st.sampled_from(options)))
 
 
 FORMULAS = st.one_of(
-    norms(),
-    norms().map(lambda lines: ["x = x + other", *lines]),
+    spelt(norm),
+    spelt(norm).map(lambda lines: ["x = x + other", *lines]),
     st.sampled_from(ACTIVATIONS).map(lambda lines: [*lines, "y = h * other"]),
     st.just(["a, b = x.chunk(2, -1)", "h = F.silu(a)", "y = h * b"]),
     st.just(["h = F.group_norm(x, 2, m.weight, m.bias)", "y = F.relu(h)"]),
@@ -55,7 +55,7 @@ def mutants(draw, formulas):
     if fitting and draw(st.booleans()):
         lines[index] = lines[index].replace(*draw(st.sampled_from(fitting)), 1)
     else:
-        made = lines[index].split()[0].rstrip(",")
+        made = lines[index].split()[0].rstrip(",").partition("[")[0]
         lines.insert(index + 1, draw(st.sampled_from(INSERTIONS)).format(made))
     return lines
 
@@ -124,10 +124,33 @@ def test_every_composite_is_one_op(how, op, lines):
     assert not ops & {"aten::mean", "aten::sigmoid", "aten::clamp", "aten::relu_", "aten::add_"}
 
 
+@pytest.mark.parametrize(
+    ("op", "write"), [("rotary", rotary), ("rotary_rms_norm", norm_then_rotary)]
+)
+@settings(max_examples=20)
+@given(data=st.data())
+def test_every_rotary_embedding_is_one_op(op, write, data):
+    twin = fused(module := build(data.draw(spelt(write))), "backend")
+    assert_same(module, twin)
+    ops = ops_run(lambda: twin(*inputs()))
+    assert {name for name in ops if re.match("warpnorm::[a-z]", name)} == {f"warpnorm::{op}"}
+    assert not ops & {"aten::sub", "aten::addcmul", "aten::add_", "aten::roll", "aten::flip"}
+
+
+@settings(max_examples=60)
+@given(lines=mutants(spelt(rotary) | spelt(norm_then_rotary)))
+def test_a_mutant_of_a_rotary_embedding_is_left_alone_or_computed_rightly(lines):
+    assert_same_if_it_runs(lines, "backend")
+
+
 @pytest.mark.parametrize("how", ["patch", "backend"])
 @settings(max_examples=140)
 @given(lines=mutants(FORMULAS) | mutants(st.sampled_from([lines for _, lines in COMPOSITES])))
 def test_a_mutant_is_left_alone_or_computed_rightly(how, lines):
+    assert_same_if_it_runs(lines, how)
+
+
+def assert_same_if_it_runs(lines, how):
     module = build(lines)
     try:
         outputs = module(*inputs())

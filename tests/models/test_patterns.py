@@ -239,7 +239,7 @@ def test_a_diffusion_transformer_is_fused(log):
     model = diffusers.DiTTransformer2DModel(**sizes, num_embeds_ada_norm=5).eval()
     inputs = torch.randn(2, 4, 4, 4), torch.tensor([3, 500]), torch.tensor([1, 2])
     assert_trains_the_same(model, *inputs, tolerance=1e-4)
-    assert "3 x (modulated_layer_norm)" in log()
+    assert "1 x (modulated_layer_norm), 2 x (add_modulated_layer_norm, scaled branch)" in log()
     warpnorm.patch(twin := copy.deepcopy(model))
     assert runs("modulated_layer_norm", twin, *inputs)
     assert_near(twin(*inputs)[0], model(*inputs)[0], 1e-4)

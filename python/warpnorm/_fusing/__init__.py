@@ -6,6 +6,7 @@ spellings, values, notes       what a node is, what it holds, and what else is k
 preparing                      finds out where a fake cannot be believed
 effects, dataflow              what it reads and writes
 algebra, formulas, sites       one form for all the ways of writing a formula
+columns                        and one for all the ways of mixing a row's columns
 logits                         what lies between a head and its loss
 patterns, fusion, operands     the table, what an entry proposes, and helpers for entries
 rewrite                        the change, if nothing can tell
@@ -26,9 +27,10 @@ from torch.fx import Graph, Node
 
 from warpnorm._fusing import patterns
 from warpnorm._fusing.algebra import Unsupported
+from warpnorm._fusing.columns import mixtures
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.fusion import Declined, Fusion
-from warpnorm._fusing.labels import unfused_ops
+from warpnorm._fusing.labels import ROTARY_EMBEDDING, unfused_ops
 from warpnorm._fusing.layouts import restore_layout, restore_view
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.patterns.gates import kind_of
@@ -36,7 +38,7 @@ from warpnorm._fusing.preparing import prepare, study
 from warpnorm._fusing.rewrite import Rewrite, check_rounding
 from warpnorm._fusing.saving import plan_copies
 from warpnorm._fusing.saving import runnable as runnable
-from warpnorm._fusing.sites import sites
+from warpnorm._fusing.sites import Site, sites
 from warpnorm._fusing.spellings import is_fused, works_in_place
 from warpnorm._fusing.values import example, is_float_tensor
 
@@ -66,7 +68,7 @@ def fuse(
         try:
             if pattern in skipped or (fusion := pattern(subject)) is None:
                 return False
-            if not isinstance(subject, Node):
+            if isinstance(subject, Site):
                 check_rounding(subject)
             rewrite = Rewrite(fusion, graph, flow)
             veto(fusion)
@@ -88,6 +90,12 @@ def fuse(
             for pattern in patterns.FORMULAS
         ):
             pass
+    for pattern in (each for each in patterns.MIXTURES if each not in skipped):
+        for node in graph.nodes:
+            while found := mixtures(node):
+                notes(found[-1].root).stands_for = ROTARY_EMBEDDING
+                if not any(attempt(pattern, each, each.steps) for each in found):
+                    break
     for pattern in patterns.CALLS:
         for node in list(graph.nodes):
             if node in flow:

@@ -17,7 +17,7 @@ from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.inductor import Settings, gains_from_recompute, hand_over
 from warpnorm._fusing.labels import describe
 from warpnorm._fusing.options import Options, parse
-from warpnorm._fusing.patterns import LOSSES, channels, rows
+from warpnorm._fusing.patterns import LOSSES, channels, residuals
 from warpnorm._fusing.spellings import is_fused
 from warpnorm._fusing.values import example, symbols_in, tensors_of
 from warpnorm._torch_internals import (
@@ -58,7 +58,7 @@ def compile_graph(
 
 def fuse_graphs(module: GraphModule, inputs: list[Any], settings: Options) -> list[Outcome]:
     """Rewrites Dynamo's graph, and those within it."""
-    without: list[Pattern] = [] if settings.dropout else [rows.dropout_add_then_norm]
+    without: list[Pattern] = [] if settings.dropout else [residuals.dropout_add_then_norm]
     if settings.inductor is not None:
         without.append(channels.frozen_batch_norm)  # It would join that to a neighbour, or fold it.
     also = [*LOSSES, channels.block_end] if settings.recompute else LOSSES

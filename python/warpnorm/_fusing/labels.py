@@ -7,6 +7,9 @@ from torch.fx import Graph, Node
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.patterns.channels import scale_and_shift
 from warpnorm._fusing.patterns.quantized import quantized_above_floor
+from warpnorm._fusing.patterns.residuals import SCALED_RESIDUAL
+from warpnorm._fusing.patterns.rotary import rotary_by_factors
+from warpnorm._fusing.patterns.unit_rows import normalize
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._ops.kinds import KINDS, TORCH_KINDS
 from warpnorm._ops.record import OPS
@@ -24,6 +27,12 @@ WHY_UNFUSED = {
     **dict.fromkeys(("mish", "softplus", "hardsigmoid", "hardtanh"), _NO_KERNEL),
     **{kind: _NO_PATTERN if KINDS[kind].gains_alone else _NO_GAIN for kind in TORCH_KINDS},
 }
+ROTARY_EMBEDDING = "rotary embedding"
+# The same for formulas of ops that betray nothing.
+_WHY_FORMULA_UNFUSED = {
+    ROTARY_EMBEDDING: "does not end in one tensor of its input's shape, in halves or neighbours",
+    SCALED_RESIDUAL: "is not followed by a fused row norm",
+}
 # A root may be anything, and a child's activation is fused by itself if its gate is not.
 _REPORTED_IF_DECLINED = {"sqrt": "sqrt", "activation": "its gate"}
 _REPORTED_IF_DECLINED["cross_entropy"] = "cross_entropy"
@@ -35,7 +44,9 @@ def unfused_ops(graph: Graph, reasons: dict[Node, str]) -> list[tuple[str, str]]
     for node in graph.nodes:
         if (op := op_of(node)) is None or is_fused(node):
             continue
-        if op.name in WHY_UNFUSED and not notes(node).reads_as:
+        if name := notes(node).stands_for:
+            found.append((name, reasons.get(node, _WHY_FORMULA_UNFUSED[name])))
+        elif op.name in WHY_UNFUSED and not notes(node).reads_as:
             found.append((op.name, reasons.get(node, WHY_UNFUSED[op.name])))
         elif op.name in _REPORTED_IF_DECLINED and node in reasons:
             found.append((_REPORTED_IF_DECLINED[op.name], reasons[node]))
@@ -52,6 +63,10 @@ def describe(node: Node) -> str:
     if target is quantized_above_floor:
         _, *details = OPS["quantized_rms_norm"].describe(given)
         return ", ".join(["quantized_rms_norm", "floored", *details])
+    if target is normalize:
+        return "normalize"
+    if target is rotary_by_factors:
+        return ", ".join(OPS["rotary"].describe(given))
     if target is scale_and_shift:
         _, *details = OPS["batch_norm"].describe(given)
         name = "frozen batch_norm" if _has_root(given["weight"]) else "scale and shift"

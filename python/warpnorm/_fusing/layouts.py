@@ -12,6 +12,7 @@ from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.formulas import ELEMENTWISE
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.operands import only_reader
+from warpnorm._fusing.patterns.unit_rows import normalize
 from warpnorm._fusing.spellings import RESHAPES, bind, is_fused, op_of, schemas_of, spelling
 from warpnorm._fusing.values import (
     example,
@@ -29,12 +30,13 @@ from warpnorm._torch_internals import as_no_view, base_of, compiling_here
 
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
 _LIKE_THEIR_OPERAND = {*ELEMENTWISE, *RESHAPES, "cast", "clone", "dropout", "normalize", "rms_norm"}
+_LIKE_THEIR_OPERAND |= {"empty_like", "zeros_like"}
 # These choose a layout by the rule of the code that they replace. For the others, whether an input
 # counts as channels-last can turn on the stride of a dimension of size 1, which no fake is true to.
 _AS_TORCH_DOES = {functional.activation, functional.gated_activation}
 _AS_TORCH_DOES |= {functional.batch_norm, functional.group_norm, functional.instance_norm}
 _MAY_RETURN_VIEWS = {functional.channels_first_layer_norm, functional.channels_first_rms_norm}
-_MAY_RETURN_VIEWS |= {functional.gated_rms_norm, functional.weight_norm}
+_MAY_RETURN_VIEWS |= {functional.gated_rms_norm, functional.weight_norm, normalize}
 
 
 def doubt_strides(graph: Graph) -> None:

@@ -31,6 +31,7 @@ class Notes:
     copies: dict[str, Saved] = field(default_factory=dict)  # The arguments that it must not save.
     replaced: list[Node] = field(default_factory=list)  # The nodes that are gone, for `explain`.
 
+    stands_for: str = ""  # The formula that it is part of, where its op does not betray that.
     why_unfused: str = ""  # Of a norm or an activation that remains: its name and the reason.
 
     # Left by `patch`'s recorder:

@@ -10,6 +10,7 @@ from warpnorm._fusing.effects import reshaped_by
 from warpnorm._fusing.formulas import ELEMENTWISE
 from warpnorm._fusing.layouts import doubt_strides
 from warpnorm._fusing.notes import notes
+from warpnorm._fusing.operands import scaling
 from warpnorm._fusing.spellings import RESHAPES, op_of
 from warpnorm._fusing.values import (
     example,
@@ -38,6 +39,8 @@ def study(graph: Graph) -> None:
     doubt_strides(graph)
     _join_storages(graph)
     _ask_sizes_earlier(graph)
+    for node in graph.nodes:
+        _make_like_unscaled(node)
 
 
 def _drop_idle_questions(graph: Graph) -> None:
@@ -101,6 +104,15 @@ def _ask_sizes_earlier(graph: Graph) -> None:
             )
             if (source := next(sources, None)) and not notes(source).is_reshaped:
                 first[node] = first.get(source, source)
+
+
+def _make_like_unscaled(node: Node) -> None:
+    """Stochastic depth calls `new_empty` on a scaled branch, which need not exist for that."""
+    if not (op := op_of(node)) or op.name not in ("new_empty", "new_ones", "new_zeros", "new_full"):
+        return
+    if (product := scaling(op.input, [])) and _has_known_shape(op.input):
+        node.update_arg(0, product.input)
+        node.kwargs = node.kwargs | {"dtype": example(node).dtype, "device": example(node).device}
 
 
 def _has_known_shape(node: Node) -> bool:

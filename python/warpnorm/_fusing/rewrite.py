@@ -3,9 +3,7 @@
 Patterns only propose. Whatever makes a change safe is checked here, for all of them alike.
 """
 
-import logging
 import operator
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -30,11 +28,13 @@ from warpnorm._fusing.values import (
     is_float_tensor,
     is_guess,
     memory_order,
+    tensors_of,
     widens,
 )
+from warpnorm._torch_internals import fake_errors_unlogged
 
 # Ops that can go when nothing reads them any more.
-_REMOVABLE = {"cast", "add", "mul", "floordiv", "neg", "size", "getattr", "getitem"}
+_REMOVABLE = {"cast", "add", "sub", "mul", "floordiv", "neg", "size", "getattr", "getitem"}
 _REMOVABLE |= {"view", "reshape", "flatten", "unflatten", "permute", "transpose", "movedim"}
 
 
@@ -61,9 +61,9 @@ class Rewrite:
         self.fusion, self.graph, self.flow = fusion, graph, flow
         self.operands = list(nodes_in(fusion.arguments))
         self.merged = {*fusion.results, *fusion.steps}
-        readers = {user for node in self.merged for user in node.users}
-        sizes = (user for user in readers if (op := op_of(user)) and op.name == "size")
-        self.merged |= {size for size in sizes if size.users.keys() <= self.merged}
+        for size in sorted(_sizes_from(self.merged), reverse=True):
+            if size.users.keys() <= self.merged:
+                self.merged.add(size)
         self.arguments = dict(fusion.arguments)
         if fusion.order:
             self.arguments["input"] = Derived(
@@ -91,6 +91,7 @@ class Rewrite:
         tensors = [node for node in self.operands if isinstance(example(node), Tensor)]
         if fusion.is_loss:
             tensors = [node for node in tensors if node not in nodes_in(fusion.arguments["target"])]
+        tensors = [node for node in tensors if not example(node).is_complex()]  # Read in its parts.
         tensors += (node for node in fusion.results if example(node).itemsize > 1)  # Not quantised.
         if not all(map(is_float_tensor, tensors)):
             raise Declined("has a tensor that no kernel reads")
@@ -108,7 +109,10 @@ class Rewrite:
         if any(node.users.keys() - self.merged for node in steps) or self.merged & {*self.operands}:
             raise Declined("has an intermediate value that is also used elsewhere")
         for node in self.merged:
-            if (op := op_of(node)) and op.in_place and not self.flow.may_overwrite(node, op.input):
+            if not (op := op_of(node)) or not op.in_place:
+                continue
+            fills_result = op.name == "setitem" and op.input in self.fusion.results
+            if not (fills_result or self.flow.may_overwrite(node, op.input)):
                 raise Declined("works in place")
 
     def _find_place(self) -> Node:
@@ -145,7 +149,8 @@ class Rewrite:
         wanted = [example(node) for node in fusion.results]
         try:
             with _quietly(wanted[0]):
-                arguments = map_aggregate(self.arguments, self._value)
+                with torch.set_grad_enabled(any(each.requires_grad for each in wanted)):
+                    arguments = map_aggregate(self.arguments, self._value)
                 with torch.no_grad():
                     results = function(**arguments)
                 if fusion.order:  # Detached, since the op's result is no view.
@@ -190,7 +195,7 @@ class Rewrite:
             fused = self.graph.call_function(fusion.function, (), arguments)
             value = tuple(self.fakes) if len(self.fakes) > 1 else self.fakes[0]
             own = replace(notes(first), is_fused=True, is_from_pattern=True, copies={})
-            own.saved, own.own_orders = saved_by(self.merged), self.own_orders
+            own.saved, own.own_orders = saved_by(self.merged, fusion.arguments), self.own_orders
             own.replaced = [x for node in self.merged for x in (node, *notes(node).replaced)]
             fused.meta = first.meta | {"example_value": value, "warpnorm": own}
             self.flow.add(fused)
@@ -229,6 +234,13 @@ class Rewrite:
         self.graph.erase_node(node)
 
 
+def _sizes_from(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes that ask these for their sizes, and compute with them."""
+    for user in {user for node in nodes for user in node.users}:
+        if (op := op_of(user)) and op.name in _REMOVABLE and not tensors_of(user):
+            yield from (user, *_sizes_from([user]))
+
+
 def _sizes(fake: Tensor) -> list[int | None]:
     return [hint(size) for size in fake.shape]
 
@@ -236,11 +248,7 @@ def _sizes(fake: Tensor) -> list[int | None]:
 @contextmanager
 def _quietly(fake: Any) -> Iterator[None]:
     """In the fake's mode, with no new guard on a size, and no log of an error."""
-    mode, thread = fake.fake_mode, threading.get_ident()
-    log = logging.getLogger(type(mode).__module__)
-    log.addFilter(quiet := lambda record: record.thread != thread)
-    try:
-        with mode, mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
-            yield
-    finally:
-        log.removeFilter(quiet)
+    mode = fake.fake_mode
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with mode, unguarded, fake_errors_unlogged():
+        yield

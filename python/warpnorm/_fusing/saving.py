@@ -8,7 +8,7 @@ An inference tensor cannot be saved at all. Where either can happen, the op is g
 takes no more memory than the original did.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any
 
@@ -19,29 +19,50 @@ from torch.fx import Node
 from warpnorm import functional
 from warpnorm._fusing.dataflow import Dataflow
 from warpnorm._fusing.effects import STATISTICS
+from warpnorm._fusing.fusion import nodes_in
 from warpnorm._fusing.notes import Saved, notes
-from warpnorm._fusing.spellings import is_fused, op_of
+from warpnorm._fusing.patterns.residuals import AFTER_ADD
+from warpnorm._fusing.patterns.rotary import rotary_by_factors
+from warpnorm._fusing.spellings import bind, is_fused, op_of, works_in_place
 from warpnorm._fusing.values import HALVES, example, lies_in_order, storages_of, tensors_of
 from warpnorm._ops.kinds import KINDS, TORCH_KINDS
+from warpnorm._ops.record import OPS
 from warpnorm._torch_internals import compiling_here, copy_on_write
 
+_FACTORS = ("branch_scale", "cos", "sin")  # They multiply the input, and may need no gradient.
 # The operands that change from call to call. An optimiser's step is refused by every other layer.
-_ACTIVATIONS = ("input", "residual", "gate", "up", "scale", "shift")
-_SUMS = (functional.add_layer_norm, functional.add_rms_norm)  # They save the sum, not its terms.
+_ACTIVATIONS = {key for op in OPS.values() for key in (*op.full_size, *op.broadcast)}
+_ACTIVATIONS -= {*_FACTORS, *OPS["weight_norm"].full_size}
+# These save no residual, and their input only for the gradient of a factor.
+_LINEAR = (*AFTER_ADD.values(), functional.rotary, rotary_by_factors)
 _CURVED = {"pow", "square", "erf", "glu", "clamp", "clamp_min", "clamp_max"}
 _CURVED |= {"var", "std", "var_mean", "norm", "vector_norm", "normalize", "hardswish", "relu6"}
 _CURVED |= {kind for kind in TORCH_KINDS if KINDS[kind].gains_alone}
 
 
-def saved_by(merged: Iterable[Node]) -> dict[int | None, Saved]:
-    """When these nodes save each storage that they read."""
-    merged = set(merged)
+def saved_by(merged: Iterable[Node], arguments: Mapping[str, Any]) -> dict[int | None, Saved]:
+    """When these nodes save each storage that they read. An op with `arguments` replaces them."""
+    merged, trained = set(merged), _trained_factors(arguments)
     found: dict[int | None, Saved] = {}
     for node in merged:
         own = {s: _when(node, x, merged) for x in node.all_input_nodes for s in storages_of(x)}
+        if trained and trained < (factors := _factors_of(node)):  # It saves whenever the op does.
+            own |= {s: Saved.ALWAYS for x in factors - trained for s in storages_of(x)}
         for storage, when in (notes(node).saved or own).items():
             found[storage] = max(when, found.get(storage, Saved.NEVER))
     return found
+
+
+def _trained_factors(arguments: Mapping[str, Any]) -> set[Node]:
+    factors = nodes_in([arguments.get(key) for key in _FACTORS])
+    return {factor for factor in factors if example(factor).requires_grad}
+
+
+def _factors_of(node: Node) -> set[Node]:
+    if given := bind(node, "addcmul", "input tensor1 tensor2"):
+        return set(nodes_in([given.tensor1, given.tensor2]))
+    is_product = bind(node, "mul", "input other") and not works_in_place(node)
+    return set(node.all_input_nodes) if is_product else set()
 
 
 def _when(node: Node, operand: Node, merged: set[Node]) -> Saved:
@@ -71,20 +92,23 @@ def plan_copies(node: Node, flow: Dataflow) -> None:
     """Notes which operands `runnable` has to copy, and when the original saved them."""
     if not any(result.requires_grad for result in tensors_of(node)):
         return
-    saved = notes(node).saved or saved_by([node])
+    saved = notes(node).saved or saved_by([node], {})
     operands = {key: x for key, x in node.kwargs.items() if isinstance(x, Node) and tensors_of(x)}
     # With one operand, the op saves nothing unless that one needs a gradient.
     enough = Saved.ALWAYS if len(operands) > 1 else Saved.WITH_GRADIENTS
     # A norm that needs no gradient saves nothing, though a scale or a shortcut after it needs one.
     most = Saved.WITH_GRADIENTS if len(operands.keys() & _ACTIVATIONS) > 1 else Saved.ALWAYS
     for key, operand in operands.items():
-        if key in STATISTICS or (node.target in _SUMS and key in ("input", "residual")):
+        is_term = node.target in _LINEAR and key in ("input", "residual")
+        if key in STATISTICS or (is_term and (key != "input" or not _trained_factors(node.kwargs))):
             continue
         if flow.is_written_after(operand, node):
             notes(node).copies[key] = Saved.NEVER
+        elif key in _FACTORS and flow.is_exposed(operand):
+            notes(node).copies[key] = Saved.WITH_GRADIENTS
         elif key in _ACTIVATIONS and flow.is_exposed(operand) and not _a_layer_saves(operand):
-            when = min(most, *(saved.get(each, Saved.NEVER) for each in storages_of(operand)))
-            if when < enough:
+            when = min(saved.get(each, Saved.NEVER) for each in storages_of(operand))
+            if (when := when if is_term else min(when, most)) < enough:
                 notes(node).copies[key] = when
 
 

@@ -22,10 +22,13 @@ _SYNONYMS = {
     "negative": "neg",
     "expit": "sigmoid",
     "clip": "clamp",
+    "moveaxis": "movedim",
     "absolute": "abs",
     "linalg_vector_norm": "vector_norm",
     "special_erf": "erf",
     "special_expit": "sigmoid",
+    **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
     **dict.fromkeys(("divide", "truediv", "true_divide"), "div"),
     **dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "bfloat16"), "cast"),
 }
@@ -34,6 +37,7 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"}
 RESHAPES |= {"squeeze", "unsqueeze"}
+PERMUTES = {"permute", "transpose", "movedim"}
 AUGMENTED = {f"i{name}": name for name in _ARITHMETIC + _BITWISE} | {"setitem": "setitem"}
 
 

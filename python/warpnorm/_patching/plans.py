@@ -9,7 +9,6 @@ def run(module, args, kwargs):
     return rms_norm(args[0], weight.shape, weight, eps=1e-6, round_before_scale=True)
 """
 
-import logging
 import sys
 import threading
 from collections import defaultdict, deque
@@ -28,7 +27,8 @@ from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.labels import describe
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.operands import normalized_dims
-from warpnorm._fusing.patterns.rows import dropout_add_then_norm
+from warpnorm._fusing.patterns.residuals import dropout_add_then_norm
+from warpnorm._fusing.patterns.rotary import rotation
 from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example, is_guess
 from warpnorm._patching import calls, children
@@ -39,7 +39,7 @@ from warpnorm._patching.recorder import NeedsSizes, Recorder, as_argument, needi
 from warpnorm._patching.source import invoke, statements
 from warpnorm._recomputing import saving_unseen
 from warpnorm._torch_internals import (
-    FakeTensorMode,
+    fake_errors_unlogged,
     innermost_saved_tensors_hooks,
     on_fake_tensors_only,
 )
@@ -115,14 +115,9 @@ def plan_for(module: nn.Module, call: CallKind) -> Plan:
 @contextmanager
 def _isolated() -> Iterator[None]:
     """On fake tensors, unseen by the caller's modes, hooks and transforms, logging no errors."""
-    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
-    log.addFilter(quiet := lambda record: record.thread != thread)
     unseen = saving_unseen() if innermost_saved_tensors_hooks() else nullcontext()
-    try:
-        with on_fake_tensors_only(), torch.inference_mode(False), unseen:
-            yield
-    finally:
-        log.removeFilter(quiet)
+    with on_fake_tensors_only(), torch.inference_mode(False), unseen, fake_errors_unlogged():
+        yield
 
 
 def _make(module: nn.Module, call: CallKind) -> Plan:
@@ -196,7 +191,7 @@ def _fused(recorder: Recorder, call: CallKind, fixed: dict[int, int]) -> Plan:
     original = children.keep_originals(graph)
     outcome = fuse(
         graph,
-        without=[dropout_add_then_norm],
+        without=[dropout_add_then_norm, rotation],  # Columns are followed at real sizes only.
         veto=veto,
         any_layout=lambda fused: any(map(is_guess, fused.all_input_nodes)),
     )

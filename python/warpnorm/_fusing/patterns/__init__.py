@@ -1,10 +1,21 @@
 """The table of patterns. `patch` and the backend both apply it.
 
-A formula's pattern looks at the form of a site. A call's pattern looks at one node, which may be
-the result of an earlier pattern. Each proposes a `Fusion`, and `rewrite` decides if that is safe.
+A formula's pattern looks at the form of a site, and a mixture's at its columns. A call's pattern
+looks at one node, which may be the result of an earlier pattern. Each proposes a `Fusion`, and
+`rewrite` decides if that is safe.
 """
 
-from warpnorm._fusing.patterns import channels, gated_norms, gates, losses, quantized, rows
+from warpnorm._fusing.patterns import (
+    channels,
+    gated_norms,
+    gates,
+    losses,
+    quantized,
+    residuals,
+    rotary,
+    rows,
+    unit_rows,
+)
 
 FORMULAS = (
     rows.row_norm,
@@ -14,6 +25,7 @@ FORMULAS = (
     channels.frozen_batch_norm,
 )
 LOSSES = (losses.head_then_loss, losses.loss)
+MIXTURES = (rotary.rotation,)
 # In this order: each builds on those before it.
 CALLS = (
     channels.channel_norm,
@@ -26,8 +38,11 @@ CALLS = (
     gates.offset_gate,
     gates.clamped_gate,
     gates.packed_gate,
-    rows.dropout_add_then_norm,
-    rows.add_then_norm,
+    unit_rows.unit_rows,
+    rotary.norm_then_rotary,
+    residuals.dropout_add_then_norm,
+    residuals.scaled_add_then_norm,
+    residuals.add_then_norm,
     quantized.norm_then_quantize,
     *LOSSES,
 )

@@ -9,10 +9,16 @@ from torch.fx import Node
 from warpnorm import _recomputing, functional
 from warpnorm._fusing.effects import STATISTICS
 from warpnorm._fusing.fusion import Declined, Derived, Fusion
-from warpnorm._fusing.operands import addends, normalized_dims, only_reader, whole_weight
+from warpnorm._fusing.operands import (
+    addends,
+    normalized_dims,
+    only_reader,
+    permutation,
+    whole_weight,
+)
 from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import bind, channel_norm_arguments, is_fused, op_of
-from warpnorm._fusing.values import example, inverse, is_float_tensor
+from warpnorm._fusing.values import example, inverse
 from warpnorm._ops.kinds import KINDS
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -105,7 +111,7 @@ def permuted_row_norm(norm: Node) -> Fusion | None:
     moved: Any = norm.kwargs["input"]
     rank, result = example(moved).ndim, only_reader(norm)
     order = [0, *range(2, rank), 1]
-    if rank < 3 or (_permutation(moved), _permutation(result)) != (order, inverse(order)):
+    if rank < 3 or (permutation(moved), permutation(result)) != (order, inverse(order)):
         return None
     assert result is not None
     if len(normalized_dims(norm)) > 1 or example(norm).dtype != example(moved).dtype:
@@ -130,14 +136,3 @@ def permuted_row_norm(norm: Node) -> Fusion | None:
         functional.channels_first_layer_norm if centered else functional.channels_first_rms_norm
     )
     return Fusion(function, arguments, [result], steps, bypassed=[moved])  # type: ignore[list-item]
-
-
-def _permutation(node: Node | None) -> list[int] | None:
-    """The order in which the node has its input's dimensions, if it does no more than that."""
-    op = op_of(node)
-    if not (op and op.args and op.name in ("permute", "transpose", "movedim", "moveaxis")):
-        return None
-    if op.in_place or len(node.all_input_nodes) > 1 or not is_float_tensor(op.input):  # type: ignore[union-attr]
-        return None
-    numbered = example(node).new_empty([*range(example(node).ndim)])  # Each size is its index.
-    return list(getattr(numbered, op.name)(*op.args[1:], **op.kwargs).shape)

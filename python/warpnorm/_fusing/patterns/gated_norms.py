@@ -13,6 +13,7 @@ from torch.fx import Node
 from warpnorm import functional
 from warpnorm._fusing.fusion import Derived, Fusion
 from warpnorm._fusing.operands import (
+    is_cast,
     normalized_dims,
     normalized_shape,
     only_reader,
@@ -42,7 +43,7 @@ def gated_norm(norm: Node) -> Fusion | None:
         if not before:
             return None
         result = [product]
-        while _is_cast(reader := only_reader(result[-1]), result[-1]):
+        while is_cast(reader := only_reader(result[-1]), result[-1]):
             result.append(reader)
         operand, steps, bypassed = before[-1], [*after, *result], before[:-1]
     else:
@@ -109,7 +110,7 @@ def _after(norm: Node) -> list[Node]:
     while reader := only_reader(last := chain[-1]):
         if not has_weight and _weight_of(reader, last) is not None:
             has_weight = True
-        elif not (_is_reshape(reader, last) or _is_cast(reader, last)):
+        elif not (_is_reshape(reader, last) or is_cast(reader, last)):
             break
         chain.append(reader)
     return chain
@@ -117,13 +118,6 @@ def _after(norm: Node) -> list[Node]:
 
 def _is_gate(node: Any) -> bool:
     return is_bare_gate(node) and node.kwargs.get("kind", "silu") in ("silu", "sigmoid")
-
-
-def _is_cast(node: Any, source: Node) -> bool:
-    op = op_of(node)
-    if not (op and op.name == "cast" and op.input is source and is_float_tensor(node)):
-        return False
-    return example(node).device == example(source).device
 
 
 def _is_reshape(node: Node, source: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from warpnorm import functional
-from warpnorm._fusing.fusion import Declined, Fusion
+from warpnorm._fusing.fusion import Declined, Derived, Fusion
 from warpnorm._fusing.operands import normalized_dims, number, uncast, unclamp
 from warpnorm._fusing.spellings import bind, op_of
 from warpnorm._fusing.values import example, is_float_tensor
@@ -59,6 +59,8 @@ def norm_then_quantize(node: Node) -> Fusion | None:
         raise Declined("quantises a value that requires a gradient")
     kept = ("input", "normalized_shape", "weight", "eps", "residual", "weight_offset")
     fusion.arguments = {key: norm.kwargs[key] for key in kept if key in norm.kwargs}
+    if (factor := norm.kwargs.get("branch_scale")) is not None:  # Which this op does not take.
+        fusion.arguments["input"] = Derived(operator.mul, (norm.kwargs["input"], factor))
     fusion.arguments["dtype"] = dtype
     if floor > _OWN_FLOOR:
         if not example(normed).is_cpu or floor * largest > _RARE_PEAK:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -14,16 +13,12 @@ from warpnorm._fusing import formulas
 from warpnorm._fusing.algebra import Polynomial
 from warpnorm._fusing.fusion import Declined, Derived, Fusion
 from warpnorm._fusing.operands import (
-    addends,
-    normalized_dims,
     normalized_shape,
-    number,
-    only_reader,
     uncast,
     without_offset,
 )
 from warpnorm._fusing.sites import Site
-from warpnorm._fusing.spellings import bind, is_fused, op_of
+from warpnorm._fusing.spellings import op_of
 from warpnorm._fusing.values import (
     HALVES,
     broadcasts_by_row,
@@ -170,48 +165,3 @@ def _less_one(factor: Node, site: Site) -> Node | Derived | None:
     while (op := op_of(source)) and op.name in _VIEWS and is_float_tensor(op.input):
         source = uncast(op.input, [])
     return Derived(operator.sub, (factor, 1)) if without_offset(source, [])[1] == 1 else None
-
-
-def add_then_norm(node: Node) -> Fusion | None:
-    """`norm(input + residual)`"""
-    if (terms := _terms(node)) is None:
-        return None
-    return _after_add(node, *sorted(terms, key=lambda term: example(term).itemsize))
-
-
-def dropout_add_then_norm(node: Node) -> Fusion | None:
-    """`norm(dropout(input) + residual)`. The op drops other elements than torch would."""
-    for dropped, residual in permutations(_terms(node) or (), 2):
-        # The residual may come from a dropout too, as the embeddings do.
-        dropout = bind(dropped, "dropout", "input", p=0.5, training=True)
-        if not dropout or dropout.training is not True or not only_reader(dropped):
-            continue
-        assumed: list[Any] = []
-        rate = number(dropout.p, assumed)
-        if 0 < rate < 1 and (fusion := _after_add(node, dropout.input, residual)):
-            fusion.arguments["dropout"] = rate
-            fusion.steps, fusion.numbers = [dropped], assumed
-            return fusion
-    return None
-
-
-def _terms(norm: Node) -> tuple[Node, ...] | None:
-    is_row_norm = is_fused(norm) and norm.target in (functional.layer_norm, functional.rms_norm)
-    return addends(norm.kwargs["input"]) if is_row_norm else None
-
-
-def _after_add(norm: Node, input: Node, residual: Node) -> Fusion | None:
-    summed: Any = norm.kwargs["input"]
-    in_play: list[torch.dtype] = [
-        example(each).dtype for each in (norm, *norm.all_input_nodes) if is_float_tensor(each)
-    ]
-    if example(residual).dtype != example(summed).dtype or (
-        norm.kwargs.get("round_before_scale") and example(input).dtype not in in_play
-    ):
-        return None
-    shape = normalized_shape(input, norm.kwargs.get("weight"), normalized_dims(norm))
-    arguments: Any = norm.kwargs | {"input": input, "residual": residual}
-    arguments |= {"normalized_shape": shape, "out_dtype": example(norm).dtype}
-    centered = norm.target is functional.layer_norm
-    function = functional.add_layer_norm if centered else functional.add_rms_norm
-    return Fusion(function, arguments, [norm, summed])
