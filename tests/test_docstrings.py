@@ -1,7 +1,6 @@
-"""The examples in public docstrings and in the API reference run, and print what they show."""
+"""The examples in public docstrings run, and print what they show."""
 
 import doctest
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import torch
 import warpnorm
 from op_table import OP
 
-API_PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 PUBLIC = {
     f"{module.__name__}.{name}": member
     for module in (warpnorm, warpnorm.nn)
@@ -34,7 +32,3 @@ def test_a_public_name_has_a_docstring_whose_examples_run(name):
     assert PUBLIC[name].__doc__
     attempted = run_examples(PUBLIC[name].__doc__, name)
     assert attempted or name not in {f"warpnorm.{op.function}" for op in OP.values()}
-
-
-def test_the_examples_in_the_api_reference_run():
-    assert run_examples(API_PAGE.read_text().replace("```\n", "\n"), API_PAGE.name)

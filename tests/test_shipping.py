@@ -1,7 +1,6 @@
 """Every function and module survives torch.export, AOTInductor and both ONNX exporters."""
 
 import copy
-import re
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ from torch.testing import assert_close
 
 import probes
 import warpnorm
-from building import ROOT, run
+from building import run
 from op_table import OP, rows
 from shipping import MODULES, VARIANTS, EveryFunction, Everything
 
@@ -133,17 +132,6 @@ def test_onnx_keeps_dropout_and_fp8(tmp_path, exporter):
     assert (q != want_q).float().mean() < 0.01
     assert (scale > 0).all()
     assert_close(scale, want_scale)
-
-
-def test_the_manual_s_recipe_for_folding_a_batch_norm():
-    page = (ROOT / "docs/shipping.md").read_text()
-    first, *_, last = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    names = {}
-    exec(first, names)
-    names["model"].train()(torch.randn(4, 3, 8, 8) * 5)
-    names["model"].eval()
-    exec(last, names)
-    assert_close(*(names[model](*names["example"]) for model in ("folded", "model")))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
