@@ -206,7 +206,8 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True,
     def cuda_jobs(self) -> Iterator[Job]:
         if NO_CUDA:
             return
-        toolkit = cpp_extension.include_paths("cuda", torch_include_dirs=False)
+        of_torch = cpp_extension.include_paths()
+        toolkit = (path for path in cpp_extension.include_paths("cuda") if path not in of_torch)
         shared = [f"-I{folder}" for folder in (*INCLUDE, *toolkit)]
         objects = f"{self.build_temp}/cuda{nvcc_version()}"
         for source in sources("cuda"):

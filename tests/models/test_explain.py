@@ -1,7 +1,9 @@
 """`explain` says what the backend does, by module name, and leaves no trace."""
 
 import copy
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -185,6 +187,14 @@ def test_the_users_graphs_and_dynamos_limit_stay_as_they_were():
     assert inputs
     model(X[None])  # Dynamo gives up here.
     assert warpnorm.explain(model, X).fused == fused
+
+
+def test_nothing_keeps_the_model_alive():
+    model = Stack(Block(pause))
+    warpnorm.explain(model, X)
+    weight, model = weakref.ref(model.blocks[0].first.weight), None
+    gc.collect()
+    assert weight() is None
 
 
 def test_bad_models_are_refused():

@@ -43,6 +43,17 @@ def test_a_diffusers_pipeline_is_fused_from_the_denoiser_to_the_decoder():
     assert fused_calls(image_of, pipeline) == 0 and image_of(pipeline).equal(expected)
 
 
+def test_the_backend_reaches_a_vaes_decode_through_its_decoder(fresh_compiler):
+    pipeline = latent_diffusion()
+    expected = image_of(pipeline)
+    warpnorm.patch(pipeline)
+    pipeline.vae.decoder.compile(backend="warpnorm")
+    assert_near(image_of(pipeline), expected, 1e-4)
+    with torch.no_grad():
+        ops = ops_run(lambda: pipeline.vae.decode(torch.randn(1, 4, 4, 4)))
+    assert "warpnorm::group_norm" in ops and not {"warpnorm::activation", "aten::silu"} & ops
+
+
 def test_any_object_that_holds_models_will_do():
     norm, x = nn.LayerNorm(8), torch.randn(2, 8)
     held = SimpleNamespace(type=norm, others=nn.ModuleList([copy.deepcopy(norm)]), steps=3)

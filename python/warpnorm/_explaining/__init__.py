@@ -43,5 +43,5 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> ExplainReport:
         raise ValueError("explain cannot run a model with lazy modules: call it once first")
     run = Run(model)
     with fresh_dynamo() as breaks, untouched(model), parameters_kept(model):
-        run.call(args, kwargs)
+        run.call(model, args, kwargs)
     return report_on(model, run, breaks)

@@ -21,20 +21,20 @@ from warpnorm._torch_internals import module_ids_of, modules_being_called
 
 
 class Run:
+    """It does not hold the model, since Dynamo may keep a graph for long."""
+
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
         self.names = {id(module): name for name, module in model.named_modules()}
         # By module name:
         self.fused: dict[str, list[str]] = defaultdict(list)
         self.skipped: dict[str, list[str]] = defaultdict(list)
         self.compiled: set[str] = set()
 
-    def call(self, args: Any, kwargs: Any) -> None:
+    def call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         def warpnorm(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             """Under the backend's name, since Dynamo is adjusted for that."""
             return self._compile(module, inputs)
 
-        model = self.model
         # The stance also reaches what is compiled already.
         with torch.compiler.set_stance("default", force_backend=warpnorm):
             torch.compile(lambda: model(*args, **kwargs), backend="warpnorm")()
