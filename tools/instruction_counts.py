@@ -64,6 +64,16 @@ BUDGETS = [
     Budget("layer_norm", ROWS, cost(21, 21.5, held_row=2, held_row_backward=63, column_sums=3)),
     Budget("add_rms_norm", ROWS, cost(20, 18.5, held_row=1, held_row_backward=64, column_sums=3)),
     Budget("gated_rms_norm", ROWS, cost(31, 50.5, streamed_row=2, row_backward=63, column_sums=3)),
+    Budget(
+        "add_layer_norm_scaled",
+        ROWS,
+        cost(39.5, 76.5, streamed_row=9, row_backward=750, column_sums=6),
+    ),
+    Budget(
+        "add_modulated_layer_norm",
+        (8, 4096, 3072),
+        cost(44, 70, streamed_row=2, row_backward=250, column_sums=6),
+    ),
     Budget("quantized_rms_norm_fp8", ROWS, cost(24, 0, held_row=1)),
     Budget("swiglu", ROWS, cost(14.5, 22.5, pointwise_forward=1, pointwise_backward=1)),
     Budget(
