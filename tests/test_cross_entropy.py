@@ -19,22 +19,31 @@ ROWS = OP["cross_entropy"].using(reduction="none")
 CAPPED = OP["cross_entropy_capped"]
 
 
-def run_stock(call):
+def in_torch(input, target, weight=None, bias=None, scale=1.0, softcap=None, **options):
+    z = scale * (input if weight is None else F.linear(input, weight, bias))
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    return F.cross_entropy(z, target, **options)
+
+
+def run_stock(call, function=in_torch):
     call = call.with_leaves()
-    output = stock(getattr(warpnorm, call.function))(**call.arguments)
+    output = function(**call.arguments)
     grads = torch.autograd.grad(output, [*call.differentiable.values()], parity.random_grads(call))
     names = (f"grad_{name}" for name in call.differentiable)
     return {"output": output.detach()} | dict(zip(names, grads, strict=True))
 
 
-@pytest.mark.parametrize("op", [*LOSSES, ROWS.using(reduction="sum", ignore_index=3, scale=-2.0)])
-def test_the_reference_agrees_with_torch(op):
+@pytest.mark.parametrize(
+    "op", [*LOSSES, CAPPED.using(reduction="mean"), CAPPED.using(reduction="sum", ignore_index=3)]
+)
+def test_the_reference_agrees_with_torch_and_the_stock_definition(op):
     call = op.call(None, torch.float64)
     want, backward = parity.expect(call)
     grads = backward(*map(parity.to_numpy, parity.random_grads(call)))
     want |= {f"grad_{name}": grad for name, grad in grads.items()}
-    for name, got in run_stock(call).items():
-        assert parity.error(parity.to_numpy(got), want[name]) < 1e-13, name
+    for function in (in_torch, stock(getattr(warpnorm, op.function))):
+        for name, got in run_stock(call, function).items():
+            assert parity.error(parity.to_numpy(got), want[name]) < 1e-13, name
 
 
 # ---- Values ----

@@ -75,6 +75,10 @@ BUDGETS = [
         cost(44, 70, streamed_row=2, row_backward=250, column_sums=6),
     ),
     Budget("quantized_rms_norm_fp8", ROWS, cost(24, 0, held_row=1)),
+    Budget("cross_entropy", (4096, 50257), cost(16.5, 19, loss_forward=6, loss_backward=3)),
+    Budget(
+        "cross_entropy_softcap", (1024, 262144), cost(29.5, 36.5, loss_forward=18, loss_backward=3)
+    ),
     Budget("swiglu", ROWS, cost(14.5, 22.5, pointwise_forward=1, pointwise_backward=1)),
     Budget(
         "group_norm_silu", (16, 320, 128, 128), two_passes(21.5, 41, (21, 1, 22, 45, 1, 45)), LAST

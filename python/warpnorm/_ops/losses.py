@@ -39,13 +39,16 @@ def cross_entropy(
     z = wide(input) if scale == 1 else wide(input) * scale
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
-    return F.cross_entropy(
-        z,
-        target.long(),
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-    )
+    log_p, target = z.log_softmax(1), target.long()
+    loss = F.nll_loss(log_p, target, ignore_index=ignore_index, reduction=reduction)
+    if not label_smoothing:
+        return loss
+    # The exporters have no rule for torch's own smoothing.
+    counted = target != ignore_index
+    smooth = (-log_p.mean(1)).masked_fill(~counted, 0)
+    if reduction != "none":
+        smooth = smooth.sum() / counted.sum() if reduction == "mean" else smooth.sum()
+    return (1 - label_smoothing) * loss + label_smoothing * smooth
 
 
 @op(details=_OPTIONS, replay=None)
