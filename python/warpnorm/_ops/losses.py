@@ -25,8 +25,8 @@ def cross_entropy(
     """torch's cross-entropy of ``z = input * scale``, or of ``softcap * tanh(z / softcap)``.
 
     ``input`` is ``[rows, classes]``, and ``target`` is ``[rows]`` class indices of any integer
-    type. Logits of a half type are read as they are, so leave out ``.float()``. The loss is float32,
-    or float64 for float64. Backward keeps the input and three numbers a row.
+    type. Logits of a half type are read as they are, so leave out ``.float()``. The loss is
+    float32, or float64 for float64. Backward keeps the input and three numbers a row.
 
     A class at ``-inf`` has no probability. An ignored row has a gradient of zero whatever it holds,
     and the mean of no rows is NaN. Any other target that is no class raises ``IndexError``, or on
