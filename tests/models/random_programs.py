@@ -143,6 +143,7 @@ def formula(choose):
         spellings.rotary(choose),
         spellings.norm_then_rotary(choose),
         [f"x = {row}(x)", *spellings.rotary(choose)],
+        [*spellings.SCALES, "x = x + other", f"h = {row}(x)", "y = h * (1 + a) + b"],
         [*choose(BRANCHES), *add("p").splitlines(), f"y = {row}(h)"],
         ["w = x.to(m.wide)", f"h = {RMS('w')}", "n = h.to(x.dtype)", "y = m.weight * n"],
         [*add("x").splitlines(), f"y = {row}(h)"],

@@ -145,6 +145,16 @@ def test_all_of_a_model_is_fused_but_sums_that_no_norm_follows(make):
     assert warpnorm.explain(model, *inputs).skipped == LEFT.get(make, {})
 
 
+@pytest.mark.parametrize("make", [dit, flux])
+def test_patching_first_loses_no_fusion_across_modules(make):
+    model, inputs = make()
+    reports = [warpnorm.explain(model, *inputs)]
+    warpnorm.patch(model)
+    reports.append(warpnorm.explain(model, *inputs))
+    alone, patched = ({k: x for k, x in each.fused.items() if "norm" in k} for each in reports)
+    assert patched == alone
+
+
 @pytest.mark.parametrize(
     ("name", "op"),
     [("BERT", "add_layer_norm"), ("GPT-2", "add_layer_norm"), ("T5", "add_rms_norm")],

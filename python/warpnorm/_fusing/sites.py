@@ -17,10 +17,12 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from warpnorm import functional
 from warpnorm._fusing.algebra import Algebra, Polynomial, Unsupported
 from warpnorm._fusing.formulas import ELEMENTWISE, REDUCTIONS, Dims, Reductions, affine
 from warpnorm._fusing.fusion import Fusion
-from warpnorm._fusing.spellings import Op, op_of
+from warpnorm._fusing.notes import notes
+from warpnorm._fusing.spellings import Op, is_fused, op_of
 from warpnorm._fusing.values import (
     example,
     hint,
@@ -85,6 +87,18 @@ def sites(input: Node) -> list[Site]:
     return [walk.site(root) for root in roots if same_shape(root, input)]
 
 
+def _as_torchs_norm(node: Node) -> Op | None:
+    """A row norm that came fused, as from `patch`, which a modulation may yet take in."""
+    if node.target not in (functional.layer_norm, functional.rms_norm) or not is_fused(node):
+        return None
+    given = node.kwargs
+    if notes(node).is_from_pattern or given.get("weight_offset"):
+        return None
+    options = {key: given[key] for key in ("weight", "bias", "eps") if key in given}
+    name = "layer_norm" if node.target is functional.layer_norm else "rms_norm"
+    return Op(name, (given["input"], given["normalized_shape"]), options, False)
+
+
 class _Walk:
     def __init__(self, input: Node) -> None:
         self.input = input
@@ -94,7 +108,7 @@ class _Walk:
 
     def step(self, node: Node) -> bool:
         """Gives the node its form, if it has one."""
-        if (op := op_of(node)) is None:
+        if (op := op_of(node) or _as_torchs_norm(node)) is None:
             return False
         self.numbers[node] = []
         try:

@@ -18,7 +18,7 @@ from warpnorm._fusing.operands import (
     without_offset,
 )
 from warpnorm._fusing.sites import Site
-from warpnorm._fusing.spellings import op_of
+from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import (
     HALVES,
     broadcasts_by_row,
@@ -53,7 +53,7 @@ def _norm_in(site: Site) -> _Norm | None:
 
 def row_norm(site: Site) -> Fusion | None:
     """`xhat * (weight + offset) + bias`"""
-    if (norm := _norm_in(site)) is None:
+    if (norm := _norm_in(site)) is None or any(map(is_fused, site.steps)):
         return None
     xhat, dims, eps, centered, eps_is_floor = norm
     roles = [pair for pair in site.weights_and_biases(xhat, dims) if centered or pair[1] is None]
