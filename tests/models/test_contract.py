@@ -333,3 +333,13 @@ def test_rewriting_takes_work_in_proportion_to_the_graph():
 
     work(1)  # Fills the caches.
     assert work(60) < 11 * work(6)
+
+
+def test_recompute_takes_a_write_to_a_view_that_was_made_without_gradients():
+    def function(x):
+        return F.silu(x[0].mul_(2))
+
+    x = torch.ones(2, 3, requires_grad=True) * 1
+    with torch.no_grad():
+        got = torch.compile(function, backend="warpnorm", options={"recompute": True})(x)
+    torch.testing.assert_close(got, F.silu(torch.full((3,), 2.0)))

@@ -23,6 +23,7 @@ from warpnorm._fusing.values import example, symbols_in, tensors_of
 from warpnorm._torch_internals import (
     adjust_dynamo_for,
     allow_caching,
+    base_of,
     checkpoint_context,
     compile_with_inductor,
     marked_dims,
@@ -76,7 +77,9 @@ def fuse_graphs(module: GraphModule, inputs: list[Any], settings: Options) -> li
 
 def _records_gradients(module: GraphModule) -> bool:
     calls = (node for node in module.graph.nodes if node.op.startswith("call_"))
-    return torch.is_grad_enabled() or any(x.grad_fn for node in calls for x in tensors_of(node))
+    # A view that was made without gradients refuses the question once it has been written to.
+    bases = (base_of(x) for node in calls for x in tensors_of(node))
+    return torch.is_grad_enabled() or any(x.grad_fn for x in bases)
 
 
 def _log(outcomes: list[Outcome]) -> None:
