@@ -40,21 +40,19 @@ class Place {
 template <typename F>
 class CoupleTile {
  public:
-  // A team with no row has no packs, but still joins the reductions.
-  WARPNORM_DEVICE CoupleTile(const RotaryArguments& args, const RotaryPlan& plan, int64_t index,
-                             bool has_row = true)
-      : args_(args),
-        packs_(has_row ? plan.packs : 0),
-        first_((index * (plan.packs / 2 * blockDim.x) + threadIdx.x) * F::kSize) {}
+  // A team with no row has no packs, but still joins the reductions. Columns are found afresh for
+  // each tile, since backward has no registers to keep them from row to row.
+  WARPNORM_DEVICE CoupleTile(const RotaryArguments& args, int index, bool has_row = true)
+      : width_(has_row ? static_cast<int>(args.width) : 0),
+        half_(has_row ? static_cast<int>(args.angles) >> 1 : 0),
+        apart_(args.interleaved ? 0 : half_),
+        first_((index * kTileCouples * blockDim.x + afresh(threadIdx.x)) * F::kSize) {}
 
-  WARPNORM_DEVICE bool has(int pack) const { return pack < packs_ && column(pack) < args_.width; }
-  WARPNORM_DEVICE bool turns(int pack) const {
-    return pack < packs_ && 2 * start(pack) < args_.angles;
-  }
-  WARPNORM_DEVICE int64_t column(int pack) const {
-    const bool apart = !args_.interleaved && 2 * start(pack) < args_.angles;
-    return apart ? start(pack) + pack % 2 * (args_.angles >> 1)
-                 : 2 * start(pack) + pack % 2 * F::kSize;
+  WARPNORM_DEVICE bool has(int pack) const { return pack < kTilePacks && column(pack) < width_; }
+  WARPNORM_DEVICE bool turns(int pack) const { return start(pack) < half_; }
+  WARPNORM_DEVICE unsigned column(int pack) const {
+    const unsigned side = pack % 2;
+    return start(pack) < apart_ ? start(pack) + side * half_ : 2 * start(pack) + side * F::kSize;
   }
 
   template <typename Visit>
@@ -65,14 +63,14 @@ class CoupleTile {
   }
 
  private:
-  // The columns that the earlier couples of the row take from each half.
-  WARPNORM_DEVICE int64_t start(int pack) const {
+  // Half the columns of the row's earlier couples.
+  WARPNORM_DEVICE unsigned start(int pack) const {
     return first_ + pack / 2 * blockDim.x * F::kSize;
   }
 
-  const RotaryArguments& args_;
-  int packs_;
-  int64_t first_;
+  unsigned width_, half_;
+  unsigned apart_;  // The couples that start below this have a pack in each half.
+  unsigned first_;
 };
 
 // One operand's packs in a tile, as they are stored.
@@ -170,7 +168,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
   if (row >= args.rows) return;
 
   const Place place(plan, row);
-  const CoupleTile<F> tile(args, plan, block.tile);
+  const CoupleTile<F> tile(args, block.tile);
   Fetched<F, Input> input;
   Angles<F> angles;
   input.fetch(args, place, tile);
@@ -209,11 +207,11 @@ struct WeightAt {
 // Calls visit(index) for each tile of a row, and for the block's own last, which so stays in
 // registers. Every block of a row of several tiles reads all of it: no real head is that wide.
 template <typename Visit>
-WARPNORM_DEVICE void for_each_tile(const RotaryPlan& plan, int64_t own, Visit&& visit) {
-  int64_t index = own;
+WARPNORM_DEVICE void for_each_tile(const RotaryPlan& plan, int own, Visit&& visit) {
+  int index = own;
 #pragma unroll 1
   do {
-    index = index + 1 == plan.tiles ? 0 : index + 1;
+    index = index + 1 == static_cast<int>(plan.tiles) ? 0 : index + 1;
     visit(index);
   } while (index != own);
 }
@@ -241,8 +239,8 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
   Fetched<F, HeadWeight> weight;
   Angles<F> angles;
   CompensatedSum<Acc> squares;
-  for_each_tile(plan, block.tile, [&](int64_t index) {
-    const CoupleTile<F> tile(args, plan, index, row < args.rows);
+  for_each_tile(plan, block.tile, [&](int index) {
+    const CoupleTile<F> tile(args, index, row < args.rows);
     input.fetch(args, place, tile);
     weight.fetch(args, place, tile);
     angles.fetch(args, place, tile);
@@ -256,7 +254,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
   const Statistics<typename F::Values> stats{
       M::splat(rstd_of(detail::sum(Team<Acc>(), squares.total), args))};
 
-  const CoupleTile<F> tile(args, plan, block.tile, row < args.rows);
+  const CoupleTile<F> tile(args, block.tile, row < args.rows);
   const auto normed = [&](int pack) {
     const auto xhat = normalise<M, false>(input.read(args, pack), stats);
     return RotaryNorm::finish(WeightAt<F>{args, weight, pack}, xhat);
@@ -284,8 +282,8 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
     Fetched<F, HeadWeight> weight;
     Values grads[kTilePacks];  // The output's gradient, turned back.
     CompensatedSum<Acc> squares, products;
-    for_each_tile(plan, block.tile, [&](int64_t index) {
-      const CoupleTile<F> tile(args, plan, index, exists);
+    for_each_tile(plan, block.tile, [&](int index) {
+      const CoupleTile<F> tile(args, index, exists);
       Fetched<F, GradOutput> grad;
       Angles<F> angles;
       grad.fetch(args, place, tile);
@@ -312,7 +310,7 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
     const Statistics<Values> stats{M::splat(rstd)};
     const Totals<Values> means{{}, M::splat(totals[1] * args.inverse_width.as<Acc>() * rstd)};
 
-    const CoupleTile<F> tile(args, plan, block.tile, exists);
+    const CoupleTile<F> tile(args, block.tile, exists);
     const auto write = writer(args, place, tile);
     tile.for_each([&](int pack) {
       const Values xhat = normalise<M, false>(input.read(args, pack), stats);
@@ -321,8 +319,8 @@ __global__ void __launch_bounds__(kBlockThreads, kBackwardThreads / kBlockThread
       if (args.writes[kInput].data) write(pack, project<M, false>(g, xhat, means) * stats.rstd);
     });
   }
-  sums.write(RotaryNorm::Operands{}, CoupleTile<F>(args, plan, block.tile), partials,
-             block.row_block, args.width);
+  sums.write(RotaryNorm::Operands{}, CoupleTile<F>(args, block.tile), partials, block.row_block,
+             args.width);
 }
 
 }  // namespace

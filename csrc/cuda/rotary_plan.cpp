@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <numeric>
+#include <stdexcept>
 
 namespace warpnorm::cuda {
 namespace {
 
 RotaryPlan plan_couples(const RotaryArguments& args, int64_t rows, int block) {
+  if (args.width > int64_t{1} << 30) {  // The kernels number a row's columns in 32 bits.
+    throw std::runtime_error(
+        "warpnorm: on CUDA, rotary embedding takes heads of up to 2^30 columns");
+  }
   const Packing packing =
       widest_packing(args, std::gcd(args.width, args.angles / 2), /*columns_too=*/true);
   // The tiles are planned for one pack of each couple.
