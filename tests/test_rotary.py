@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
+import host_runner
 import parity
 import plain
 import probes
@@ -101,6 +102,15 @@ def test_an_output_too_large_for_the_cache_has_the_bits_of_its_parts(
     call = make(function, (2, 8192, 128), (8192, 64), interleaved=interleaved)
     parts = [call.replace(input=part)()[0] for part in call.input]
     assert torch.equal(call()[0], torch.stack(parts))
+
+
+@pytest.mark.host_runner
+def test_cuda_refuses_a_head_too_wide_for_its_indices():
+    if not host_runner.available():
+        pytest.skip("the host runner needs g++ and nvcc")
+    x = probes.untouched_zeros((2**30 + 8,), BF16)
+    with host_runner.load().serving(sample=True), pytest.raises(RuntimeError, match=r"2\^30"):
+        warpnorm.rotary(x, x[:8], x[:8])
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

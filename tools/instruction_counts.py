@@ -80,6 +80,12 @@ BUDGETS = [
         "cross_entropy_softcap", (1024, 262144), cost(29.5, 36.5, loss_forward=18, loss_backward=3)
     ),
     Budget("swiglu", ROWS, cost(14.5, 22.5, pointwise_forward=1, pointwise_backward=1)),
+    Budget("rotary", (8, 32, 4096, 128), cost(14, 14, rotary=2)),
+    Budget(
+        "rotary_rms_norm",
+        (8, 16, 4096, 128),
+        cost(23, 32, rotary_norm=2, rotary_norm_backward=64, column_sums=3),
+    ),
     Budget(
         "group_norm_silu", (16, 320, 128, 128), two_passes(21.5, 41, (21, 1, 22, 45, 1, 45)), LAST
     ),
