@@ -146,6 +146,22 @@ def test_a_nan_with_any_payload_survives_rounding_to_a_half_type(backend, dtype)
     assert warpnorm.activation(x, "relu", payloads.to(backend.device)).isnan().all()
 
 
+def test_a_signalling_nan_that_is_only_passed_on_stays_nan(cpu_backend):
+    residual = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
+    y = warpnorm.batch_norm(torch.ones(2, 1), torch.zeros(1), torch.ones(1), residual=residual)
+    y.backward(torch.full((2, 1), 0x7F800001, dtype=torch.int32).view(torch.float32))
+    assert residual.grad.isnan().all()
+
+
+def test_bfloat16_results_are_rounded_to_nearest_even(cpu_backend):
+    high = torch.arange(0x0080, 0x7F80, dtype=torch.int32) << 16  # Every normal number.
+    low = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    positive = (high[:, None] | low).flatten().view(torch.float32)
+    bias = torch.cat([positive, -positive])
+    x = torch.zeros(1, len(bias), dtype=torch.bfloat16)
+    assert torch.equal(warpnorm.layer_norm(x, bias.shape, bias=bias)[0], bias.bfloat16())
+
+
 def test_a_gate_and_its_product_are_not_rounded_apart(backend):
     # relu2(300) overflows float16, and the product does not.
     gate, up = torch.tensor([[300.0], [2.0**-10]], dtype=torch.float16, device=backend.device)

@@ -36,6 +36,7 @@ struct ChannelVariant {
   using Storage = T;
   using Formula = F;
   static constexpr bool kAlone = Alone;
+  static constexpr int kTogether = Alone ? 4 : 1;
 };
 
 template <typename T>
@@ -51,14 +52,14 @@ void visit_variant(const ChannelArguments& args, const auto& f) {
   });
 }
 
-// The `at` of core/step.h. What it reads it also prefetches, `ahead` elements on.
+// The `at` of core/step.h. What it reads at element i it also prefetches at `later`.
 template <typename Variant, bool Writes, typename Lanes>
 struct SliceAt {
   using T = typename Variant::Storage;
   using Math = VectorMath<AccOf<T>>;
 
   const SliceSpans<T>& spans;
-  int64_t ahead, i;
+  int64_t i, later;
   Lanes lanes;
 
   template <typename Operand>
@@ -67,7 +68,7 @@ struct SliceAt {
   }
   template <typename Operand>
   Vec<AccOf<T>> read(Operand /*operand*/) const {
-    spans.reads[Operand::slot].prefetch(i + ahead);
+    spans.reads[Operand::slot].prefetch(later);
     return spans.reads[Operand::slot].load(i, lanes);
   }
   template <typename Operand>
@@ -93,10 +94,9 @@ WARPNORM_KERNEL void write_output(const ChannelArguments& args, const GroupSet<A
                                   Slice slice) {
   const SliceWalk walk(args, set, slice);
   const SliceSpans<T> spans(args, slice);
-  const int64_t ahead = walk.ahead();
-  walk.template write<(Variant::kAlone ? 4 : 1)>(spans.writes[kOutput], [&](auto get) {
-    return [&, map = map_from<AccOf<T>>(get)](int64_t i, auto lanes) {
-      const SliceAt<Variant, false, decltype(lanes)> at{spans, ahead, i, lanes};
+  walk.template write<Variant::kTogether>(spans.writes[kOutput], [&](auto get) {
+    return [&, map = map_from<AccOf<T>>(get)](int64_t i, int64_t later, auto lanes) {
+      const SliceAt<Variant, false, decltype(lanes)> at{spans, i, later, lanes};
       const auto z = map.template apply<Math<AccOf<T>>>(at.read(Input{}) - map.pivot);
       return Step::finish(at, typename Variant::Formula{}, z);
     };
@@ -105,10 +105,10 @@ WARPNORM_KERNEL void write_output(const ChannelArguments& args, const GroupSet<A
 
 // Binds coefficients to a function that gives {h, d}, where h is the gradient of the map's result.
 template <typename Variant, bool Writes, typename T>
-auto gradient_terms(const SliceSpans<T>& spans, int64_t ahead) {
-  return [&spans, ahead](auto get) {
-    return [&spans, ahead, map = map_from<AccOf<T>>(get)](int64_t i, auto lanes) {
-      const SliceAt<Variant, Writes, decltype(lanes)> at{spans, ahead, i, lanes};
+auto gradient_terms(const SliceSpans<T>& spans) {
+  return [&spans](auto get) {
+    return [&spans, map = map_from<AccOf<T>>(get)](int64_t i, int64_t later, auto lanes) {
+      const SliceAt<Variant, Writes, decltype(lanes)> at{spans, i, later, lanes};
       const auto d = at.read(Input{}) - map.pivot;
       const auto z = map.template apply<Math<AccOf<T>>>(d);
       return Terms<Vec<AccOf<T>>>{
@@ -123,7 +123,7 @@ WARPNORM_KERNEL void sum_gradient(const ChannelArguments& args, const GroupSet<A
                                   Slice slice, Table<AccOf<T>> partials) {
   const SliceWalk walk(args, set, slice);
   const SliceSpans<T> spans(args, slice);
-  walk.sum(partials, gradient_terms<Variant, true>(spans, walk.ahead()));
+  walk.template sum<Variant::kTogether>(partials, gradient_terms<Variant, true>(spans));
 }
 
 template <typename Variant, typename T = typename Variant::Storage>
@@ -132,18 +132,28 @@ WARPNORM_KERNEL void write_gradient(const ChannelArguments& args, const GroupSet
   using V = Vec<AccOf<T>>;
   const SliceWalk walk(args, set, slice);
   const SliceSpans<T> spans(args, slice);
-  const auto bind_terms = gradient_terms<Variant, false>(spans, walk.ahead());
-  const bool given = args.reduction == Reduction::Given;
-  walk.template write<(Variant::kAlone ? 4 : 1)>(spans.writes[kInput], [&](auto get) {
+  const auto bind_terms = gradient_terms<Variant, false>(spans);
+  // Given statistics have means of zero, and d must not make their product NaN. A branch would keep
+  // the vectors from interleaving.
+  const Words measured = Words{} - (args.reduction != Reduction::Given);
+  walk.template write<Variant::kTogether>(spans.writes[kInput], [&](auto get) {
     return [&, terms = bind_terms(get), weight = get(kWeight), rstd = get(kRstd),
-            means = Totals<V>{get(kMeanTerm), get(kMeanProduct)}](int64_t i, auto lanes) {
-      const auto [h, d] = terms(i, lanes);
-      return (given ? h * weight : project<Math<AccOf<T>>>(h * weight, d, means)) * rstd;
+            means = Totals<V>{get(kMeanTerm), get(kMeanProduct)}](int64_t i, int64_t later,
+                                                                  auto lanes) {
+      const auto [h, d] = terms(i, later, lanes);
+      const auto deviation = bit_cast<V>(bit_cast<Words>(d) & measured);
+      return project<Math<AccOf<T>>>(h * weight, deviation, means) * rstd;
     };
   });
 }
 
 // ---- Work per channel ----
+
+// Calls f(c) for whole vectors from channel `first` on, the last of which may reach past `count`.
+template <typename Acc>
+void for_each_vector(int64_t first, int64_t count, const auto& f) {
+  for (int64_t c = first; c < first + count; c += kLanes<Acc>) f(c);
+}
 
 // Copies `count` values from `first` on, or `absent` if there are none.
 template <typename T>
@@ -193,9 +203,15 @@ void copy_given(const ChannelArguments& args, const Tiling& tiling, const GroupS
   widen<T>(args.reads[GivenMean::slot], set.channel, set.channels, 0, given[0]);
   widen<T>(args.reads[GivenVariance::slot], set.channel, set.channels, 0, given[1]);
   GroupStats<Acc>* stats = stats_of(args, tiling, set);
-  for (int64_t c = 0; c < set.channels; ++c) {
-    stats[c] = given_stats<DoubleMath>(args, given[0][c], given[1][c]);
-  }
+  for_each_vector<Acc>(0, set.channels, [&](int64_t c) {
+    const Vec<Acc> variances = given.load(1, c);
+    Acc rstd[kLanes<Acc>];  // A loop of fixed length takes its roots in vectors.
+    for (int lane = 0; lane < kLanes<Acc>; ++lane) {
+      rstd[lane] = given_stats<DoubleMath>(args, Acc(0), variances[lane]).rstd;
+    }
+    std::memcpy(given[2] + c, rstd, sizeof rstd);
+  });
+  for (int64_t c = 0; c < set.channels; ++c) stats[c] = {given[2][c], given[0][c], 0, given[1][c]};
 }
 
 // Fills the coefficients that the statistics and the parameters decide.
@@ -203,23 +219,28 @@ template <typename T>
 WARPNORM_KERNEL void prepare(const ChannelArguments& args, const Tiling& tiling,
                              const GroupSet<AccOf<T>>& set) {
   using Acc = AccOf<T>;
+  using V = Vec<Acc>;
   const Table<Acc> k = set.coefficients;
   // The lanes past the last channel are computed on too. Stale bits there could be slow subnormals.
   const int64_t last_vector = (set.channels - 1) / kLanes<Acc> * kLanes<Acc>;
-  for (int row = 0; row < GroupSet<Acc>::kCoefficientRows; ++row)
-    k.store(row, last_vector, Vec<Acc>{});
+  for (int row = 0; row < GroupSet<Acc>::kCoefficientRows; ++row) k.store(row, last_vector, V{});
   widen<T>(args.reads[Weight::slot], set.channel, set.channels, 1, k[kWeight]);
   widen<T>(args.reads[Bias::slot], set.channel, set.channels, 0, k[kShift]);
   const GroupStats<Acc>* stats = stats_of(args, tiling, set);
   for (int64_t first = 0; first < set.channels; first += tiling.group_channels, ++stats) {
-    for (int64_t c = first; c < first + tiling.group_channels; ++c) {
-      const auto map = ChannelMap<Acc>::of(*stats, k[kWeight][c], k[kShift][c]);
-      k[kPivot][c] = map.pivot;
-      k[kScale][c] = map.scale;
-      k[kShift][c] = map.shift;
-      k[kRstd][c] = stats->rstd;
-    }
+    const GroupStats<Acc> own = *stats;
+    for_each_vector<Acc>(first, tiling.group_channels, [&](int64_t c) {
+      k.store(kRstd, c, splat(own.rstd));
+      k.store(kPivot, c, splat(own.pivot));
+      k.store(kScale, c, splat(own.correction));  // Until the scale is known.
+    });
   }
+  for_each_vector<Acc>(0, set.channels, [&](int64_t c) {
+    const GroupStats<V> each{k.load(kRstd, c), V{}, k.load(kScale, c), V{}};
+    const auto map = ChannelMap<V>::of(each, k.load(kWeight, c), k.load(kShift, c));
+    k.store(kScale, c, map.scale);
+    k.store(kShift, c, map.shift);
+  });
 }
 
 // Turns the slices' sums into each group's means, and adds them to the parameters'.
@@ -244,11 +265,13 @@ WARPNORM_KERNEL void merge_gradient(const ChannelArguments& args, const Tiling& 
       add(bias_sums, c, sums.terms);
       group += sums * k[kWeight][c];
     }
-    const auto means = group_means(args, tiling.group_size, group, *stats);
-    for (int64_t c = first; c < first + tiling.group_channels; ++c) {
-      k[kMeanTerm][c] = Acc(means.terms);
-      k[kMeanProduct][c] = Acc(means.products);
-    }
+    const auto means = args.reduction == Reduction::Given
+                           ? Totals<double>{}
+                           : group_means(args, tiling.group_size, group, *stats);
+    for_each_vector<Acc>(first, tiling.group_channels, [&](int64_t c) {
+      k.store(kMeanTerm, c, splat(Acc(means.terms)));
+      k.store(kMeanProduct, c, splat(Acc(means.products)));
+    });
   }
 }
 
@@ -258,7 +281,7 @@ void forward(const ChannelArguments& args, Runtime& runtime) {
   void (*write)(const ChannelArguments&, const GroupSet<Acc>&, Slice) = nullptr;
   visit_variant<T>(args, [&]<typename Variant>(Variant) { write = write_output<Variant>; });
   const bool given = args.reduction == Reduction::Given;
-  const Tiling tiling(args);
+  const Tiling tiling(args, /*sums=*/!given);
   tiling.run<Acc>(runtime, [&](const auto& for_each_set, const auto& for_each_slice) {
     if (!given) {
       for_each_slice([&](const GroupSet<Acc>& set, int64_t index) {
@@ -284,7 +307,7 @@ void backward(const ChannelArguments& args, Runtime& runtime) {
     sum = sum_gradient<Variant>;
     write = write_gradient<Variant>;
   });
-  const Tiling tiling(args);
+  const Tiling tiling(args, /*sums=*/true);
   const ColumnSums<T> grad_weight(args.writes[Weight::slot], tiling.blocks.count, args.channels,
                                   runtime);
   const ColumnSums<T> grad_bias(args.writes[Bias::slot], tiling.blocks.count, args.channels,

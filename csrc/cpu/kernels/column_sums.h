@@ -88,7 +88,9 @@ class ColumnSums {
 
 template <typename Acc>
 WARPNORM_INLINE void accumulate(Span<Acc> sums, int64_t i, Vec<Acc> v, auto lanes) {
-  if (sums) sums.store(i, sums.load(i, lanes) + v, lanes);
+  if (sums) [[likely]] {
+    sums.store(i, sums.load(i, lanes) + v, lanes);
+  }
 }
 
 }  // namespace warpnorm::cpu::WARPNORM_ISA

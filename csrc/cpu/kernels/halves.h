@@ -50,15 +50,35 @@ struct BFloat16 {
 #endif
   }
 
+  // A NaN needs a bit of its payload in the high half. Those from arithmetic or from widen() have.
   static WARPNORM_INLINE Shorts narrow(Floats v) {
 #if defined(__AVX512BF16__)
     return bit_cast<Shorts>(_mm512_cvtneps_pbh(v));
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
     return bit_cast<Shorts>(vcvt_bf16_f32(v));
 #else
+    return truncate(carried(v) >> 16);
+#endif
+  }
+
+  static WARPNORM_INLINE Floats round(Floats v) {
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+    return widen(narrow(v));
+#else
+    return bit_cast<Floats>(carried(v) & 0xffff0000);
+#endif
+  }
+
+ private:
+  // The high halves are v, rounded. Half a step is added, except to a tie that is even already, and
+  // to a NaN, which it could carry away. One ordered comparison finds both.
+  static WARPNORM_INLINE Words carried(Floats v) {
     const auto word = bit_cast<Words>(v);
-    const Words rounded = word + 0x7fff + (word >> 16 & 1);
-    return truncate((v == v ? rounded : ~Words{}) >> 16);  // Rounding could carry a NaN away.
+    const auto even_tie = bit_cast<Floats>(word & 0xfffe8000);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return word + (bit_cast<Words>(_mm256_cmp_ps(v, even_tie, _CMP_NEQ_OQ)) & 0x8000);
+#else
+    return Math<float>::abs(v) > Math<float>::abs(even_tie) ? word + 0x8000 : word;
 #endif
   }
 };
@@ -102,6 +122,8 @@ struct Float16 {
     return truncate(magnitude | (bit_cast<Words>(v) >> 16 & 0x8000));
 #endif
   }
+
+  static WARPNORM_INLINE Floats round(Floats v) { return widen(narrow(v)); }
 };
 
 }  // namespace warpnorm::cpu::WARPNORM_ISA

@@ -6,7 +6,8 @@
 #include "core/backend.h"
 #include "cpu/kernels/span.h"
 
-// Marks a function that holds a hot loop: everything it calls is inlined into it.
+// Marks a function that holds a hot loop: everything it calls is inlined into it. GCC would stop at
+// a callee that it has cloned or split, so the build turns those passes off.
 #define WARPNORM_KERNEL __attribute__((flatten, noinline))
 
 namespace warpnorm::cpu::WARPNORM_ISA {

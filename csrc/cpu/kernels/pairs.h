@@ -5,18 +5,6 @@
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 
-// Lane k of the result is lane source(k) of a followed by b.
-template <auto source, typename V>
-WARPNORM_INLINE V pick(V a, V b) {
-  return [&]<int... K>(std::integer_sequence<int, K...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, source(K)...);
-#else
-    return __builtin_shuffle(a, b, decltype(a < b){source(K)...});
-#endif
-  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>());
-}
-
 template <int First>
 constexpr int every_other(int lane) {
   return First + 2 * lane;

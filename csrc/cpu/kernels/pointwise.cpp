@@ -26,6 +26,19 @@ template <typename T, typename Step>
 constexpr bool kCommon =
     Step::kSpecialised && !(kIsMixed<T> && Step::Partner::extent == Extent::Column);
 
+template <typename Formula, typename... Others>
+constexpr bool kIsAnyOf = (std::is_same_v<Formula, Others> || ...);
+
+// How many results to compute together. An exponential makes a long chain of dependent operations,
+// and converting from a half type and back makes it longer.
+template <typename T, typename Step, typename Formula>
+constexpr int together(int results_each) {
+  using namespace formula;
+  if (!kCommon<T, Step>) return 1;
+  if (kIsAnyOf<Formula, Relu, Relu2, Relu6, Hardswish>) return 2;
+  return (kIsHalf<T> ? 8 : 4) / results_each;
+}
+
 // A segment of the input and of its partner, or of their gradients.
 template <typename T, typename Step>
 class Spans {
@@ -65,7 +78,7 @@ class Spans {
   }
 
  private:
-  void prefetch(int64_t i) const {
+  WARPNORM_INLINE void prefetch(int64_t i) const {
     if (paired_) return;
     input_.prefetch(i + kAhead);
     if constexpr (!kColumn) partner_.prefetch(i + kAhead);
@@ -80,7 +93,7 @@ template <typename T, typename Step, typename Formula>
 WARPNORM_KERNEL void forward(const PointwiseArguments& args, Segment at, bool streamed) {
   const Span<T> output = row_of<T>(args.writes[kOutput], at.row, at.column);
   Spans<T, Step>(args, args.reads, at).reading([&](const auto& load) {
-    transform_or_stream<T, (kCommon<T, Step> ? 4 : 1)>(
+    transform_or_stream<T, together<T, Step, Formula>(1)>(
         streamed, at.length,
         [&](int64_t i, auto lanes) {
           const auto [input, partner] = load(i, lanes);
@@ -99,9 +112,7 @@ WARPNORM_KERNEL void backward(const PointwiseArguments& args, Segment at, Span<A
   const Span<T> grad_output = row_of<T>(args.reads[kGradOutput], at.row, at.column);
   const Spans<T, Step> gradients(args, args.writes, at);
   Spans<T, Step>(args, args.reads, at).reading([&](const auto& load) {
-    transform<AccOf<T>, !kCommon<T, Step> ? 1
-                        : kShared         ? 4
-                                          : 2>(
+    transform<AccOf<T>, together<T, Step, Formula>(kShared ? 1 : 2)>(
         0, at.length,
         [&](int64_t i, auto lanes) {
           const auto [input, partner] = load(i, lanes);
@@ -169,7 +180,10 @@ void pointwise_forward(const PointwiseArguments& args, Runtime& runtime) {
   visit_variant(args, [&]<typename T, typename Step, typename Formula>() {
     kernel = forward<T, Step, Formula>;
   });
-  for_each_chunk(runtime, args.rows, 1, args.width, &args.writes[kOutput],
+  // An output that takes the input's place is in the cache already.
+  const Rows& output = args.writes[kOutput];
+  const bool in_place = output.data == args.reads[kInput].data;
+  for_each_chunk(runtime, args.rows, 1, args.width, in_place ? nullptr : &output,
                  [&](int64_t row, int64_t column, int64_t length, bool streamed) {
                    kernel(args, {row, column, length}, streamed);
                  });

@@ -6,9 +6,6 @@
 #include "core/steps.h"
 #include "cpu/kernels/loops.h"
 
-// WARPNORM_KERNEL does not reach what a WARPNORM_INLINE function calls: there GCC goes by size.
-#define WARPNORM_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace warpnorm::cpu::WARPNORM_ISA {
 
 // What one build of a row kernel knows. With DirectColumns, has_direct_columns() holds and the
@@ -52,6 +49,9 @@ int64_t tile_rows(int64_t width, int64_t fewest) {
   return std::clamp(kTileElements / width / fewest * fewest, fewest, kLanes<Acc>);
 }
 
+// In elements. Prefetching a whole tile ahead would overfill the L1 cache.
+inline constexpr int64_t kReadAhead = 256, kWriteAhead = 128;
+
 // Where one row lies in each operand. As long as none is copied, the compiler keeps what a pass
 // uses in registers and drops the rest.
 template <typename Variant>
@@ -64,8 +64,8 @@ struct Row {
   uint64_t key = 0, first_index = 0;
 
   // Once it is `summed`, the stored sum stands in for the input.
-  WARPNORM_INLINE Row(const RowArguments& args, int64_t row, bool summed = false) {
-    const auto open = [&]<typename Operand>(Operand) WARPNORM_INLINE_LAMBDA {
+  Row(const RowArguments& args, int64_t row, bool summed = false) {
+    const auto open = [&]<typename Operand>(Operand) {
       const Rows& operand = args.reads[Operand::slot];
       if constexpr (Operand::extent == Extent::Column) {
         columns[Operand::slot] = Column(operand);
@@ -86,11 +86,11 @@ struct Row {
   }
   Row(const Row&) = delete;
 
-  // Asks for column i of each Element among the Operands, `rows` rows further on. GCC deletes a
-  // call that only prefetches, so these must be inlined before it looks.
-  template <typename Operands = typename Variant::Step::Operands>
+  // Asks for column i of each Element among `Operands`, `rows` rows further on. GCC deletes a call
+  // that only prefetches, so these must be inlined before it looks.
+  template <typename Operands>
   WARPNORM_INLINE void prefetch(const RowArguments& args, int64_t rows, int64_t i) const {
-    Operands::for_each([&]<typename Operand>(Operand) WARPNORM_INLINE_LAMBDA {
+    Operands::for_each([&]<typename Operand>(Operand) __attribute__((always_inline)) {
       const Rows& operand = args.reads[Operand::slot];
       if (Operand::extent != Extent::Element || !(Operand::required || operand.data)) return;
       reads[Operand::slot].prefetch(i + rows * operand.strides[0]);

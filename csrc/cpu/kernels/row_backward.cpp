@@ -24,14 +24,18 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
   constexpr int kTogether = kTuned && Step::kSpecialised ? 2 : 1;
   const RowArguments args = shared;  // A local copy is known not to alias the output.
   const int64_t width = args.width, tile = tile_rows<Acc>(2 * width, kTogether);
-  const int64_t ahead = args.run == 1 ? tile * args.samples : tile;
-  const int64_t grad_ahead = ahead * args.reads[kGradOutput].strides[0];
+  // Each pass prefetches for itself: along a wide row, or else in the task's next rows.
+  const bool wide = width >= 2 * kReadAhead;
+  const int64_t row_step = args.run == 1 ? args.samples : 1;
+  const int64_t rows_ahead = wide ? 0 : ceil_div(kReadAhead, width) * row_step;
+  const int64_t read_ahead = wide ? kReadAhead : 0;
+  const int64_t write_ahead = wide ? kWriteAhead : kTogether * row_step * width;
 
   struct SavedRow {
     Row<Variant> spans;
     Statistics<V> stats;
   };
-  const auto open = [&](int64_t index) WARPNORM_INLINE_LAMBDA {
+  const auto open = [&](int64_t index) {
     const int64_t row = args.row_of_sample(block.sample, index);
     const Acc* saved = static_cast<const Acc*>(args.stats) + row * row_stats_size(kCentered);
     return SavedRow{
@@ -39,18 +43,19 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
         {splat(saved[0]), kCentered ? splat(saved[1]) : V{}, kCentered ? splat(saved[2]) : V{}}};
   };
   // g and xhat.
-  const auto terms_at = [&](const auto& here, const SavedRow& row) WARPNORM_INLINE_LAMBDA {
+  const auto terms_at = [&](const auto& here, const SavedRow& row) {
     const V xhat = normalise<M, kCentered>(Step::source(here), row.stats);
     return Terms<V>{Step::finish_backward(here, xhat, here.read(GradOutput{})), xhat};
   };
 
   const auto measure = [&](int64_t index) {
     const SavedRow row = open(index);
-    const auto means = sum_runs(0, width, 1, 0, args.inverse_width.as<Acc>(),
-                                [&](int64_t i, auto lanes) WARPNORM_INLINE_LAMBDA {
-                                  row.spans.writes[kInput].prefetch(i);
-                                  return terms_at(at(args, row.spans, i, lanes), row);
-                                });
+    const auto means =
+        sum_runs(0, width, 1, 0, args.inverse_width.as<Acc>(), [&](int64_t i, auto lanes) {
+          row.spans.template prefetch<typename Step::Saved>(args, rows_ahead, i + read_ahead);
+          row.spans.template prefetch<List<GradOutput>>(args, rows_ahead, i + read_ahead);
+          return terms_at(at(args, row.spans, i, lanes), row);
+        });
     return Totals<V>{kCentered ? means.terms : V{},
                      unless_floored<Acc>(means.products, row.stats.rstd, args)};
   };
@@ -60,18 +65,17 @@ WARPNORM_KERNEL void backward(const RowArguments& shared, const Block block) {
     const SavedRow rows[] = {open(first + R)...};
     const Totals<V> means[] = {
         {splat(tile_means.terms[lane + R]), splat(tile_means.products[lane + R])}...};
-    sweep<Acc>(width, [&](int64_t i, auto lanes) WARPNORM_INLINE_LAMBDA {
+    sweep<Acc>(width, [&](int64_t i, auto lanes) {
       V sums[kGradients] = {};
       const auto here = [&](int r) { return at(args, rows[r].spans, i, lanes, &sums[0]); };
-      (rows[R].spans.template prefetch<typename Step::Saved>(args, ahead, i), ...);
-      (rows[R].spans.reads[kGradOutput].prefetch(i + grad_ahead), ...);
+      (rows[R].spans.writes[kInput].prefetch(i + write_ahead), ...);
       const Terms<V> terms[] = {terms_at(here(R), rows[R])...};
       const V grads[] = {project<M, kCentered>(terms[R].term, terms[R].factor, means[R])...};
       (Step::source_backward(here(R), grads[R] * rows[R].stats.rstd), ...);
       Step::Operands::for_each([&]<typename Operand>(Operand) {
         if constexpr (Operand::extent == Extent::Column || Operand::extent == Extent::Sample) {
           const Span<Acc> partial(static_cast<Acc*>(block.sums[Operand::slot]));
-          if (Variant::usually(bool(partial))) accumulate(partial, i, sums[Operand::slot], lanes);
+          accumulate(partial, i, sums[Operand::slot], lanes);
         }
       });
     });

@@ -1,5 +1,4 @@
-// Norms over rows. A row is read from memory once, to be summed, and once more from cache. Memory
-// stays busy throughout: the first pass prefetches the output, the second the next rows.
+// Norms over rows. A row is read from memory once, to be summed, and once more from cache.
 #include "cpu/kernels/cpu_kernels.h"
 #include "cpu/kernels/row_access.h"
 #include "cpu/kernels/streaming.h"
@@ -7,6 +6,15 @@
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 namespace {
+
+// Rows from a cache are prefetched just ahead of each pass. For others it matters more to keep the
+// memory busy throughout: the first pass prefetches the output, and the second the next tile.
+bool is_likely_cached(const RowArguments& args) {
+  constexpr int64_t kMostBytes = 8 << 20;
+  const Rows& input = args.reads[kInput];
+  return input.sizes[0] == 0 && input.strides[0] == args.width &&
+         args.rows * args.width * size_of(input.dtype) <= kMostBytes;
+}
 
 // Finds the largest magnitude that output(i, lanes) gives, and writes the row as bytes.
 template <typename Step>
@@ -45,6 +53,8 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
   const bool sums = Step::kSums && args.writes[kSummed].data;
   const bool streamed =
       kCanStream<T> && should_stream(args.writes[kOutput], width, (end - begin) * width);
+  const bool cached = !Step::kQuantizes && !streamed && is_likely_cached(args);
+  const int64_t read_ahead = cached ? kReadAhead : 0, write_ahead = cached ? kWriteAhead : 0;
 
   const auto means_of = [&](const auto& deviation) {
     const auto means =
@@ -58,17 +68,18 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
   const auto first_pass = [&](int64_t index) {
     const Row<Variant> row(args, index);
     // An output that is streamed or quantised is not fetched. Asking for the input costs nothing.
-    const Span<T> wanted = streamed || Step::kQuantizes ? row.reads[kInput] : row.writes[kOutput];
+    const Span<T> wanted =
+        cached || streamed || Step::kQuantizes ? row.reads[kInput] : row.writes[kOutput];
     if constexpr (Step::kSums) {
       if (sums) {
         return means_of([&](int64_t i, auto lanes) {
-          wanted.prefetch(i);
+          wanted.prefetch(i + read_ahead);
           return row.writes[kSummed].store(i, Step::sum(at(args, row, i, lanes)), lanes);
         });
       }
     }
     return means_of([&](int64_t i, auto lanes) {
-      wanted.prefetch(i);
+      wanted.prefetch(i + read_ahead);
       return Step::source(at(args, row, i, lanes));
     });
   };
@@ -80,10 +91,12 @@ WARPNORM_KERNEL void forward(const RowArguments& shared, int64_t begin, int64_t 
   };
 
   const auto write = [&](int64_t index, const Statistics<Acc>& own) {
-    const Row<Variant> next(args, index + tile), row(args, index, sums);
+    const Row<Variant> row(args, index, sums);
+    Row<Variant> next(args, index + tile);
+    if (cached) next.reads[kInput] = row.writes[kOutput];
     const Statistics<V> stats{splat(own.rstd), splat(own.pivot), splat(own.correction)};
     const auto xhat = [&](int64_t i, auto lanes) {
-      next.prefetch(args, 0, i);
+      next.template prefetch<typename Step::Operands>(args, 0, i + write_ahead);
       return normalise<M, kCentered>(Step::source(at(args, row, i, lanes)), stats);
     };
     const auto finish = [&](int64_t i, V x, auto lanes) {

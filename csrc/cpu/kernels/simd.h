@@ -91,28 +91,47 @@ WARPNORM_INLINE V inverse_sqrt(V x) {
 #endif
 }
 
-// The sums of neighbouring lanes: those of a, then those of b.
-template <typename V, int... Lane>
-WARPNORM_INLINE V add_pairs(V a, V b, std::integer_sequence<int, Lane...>) {
+// Lane k of the result is lane source(k) of a followed by b.
+template <auto source, typename V, int... K>
+WARPNORM_INLINE V pick(V a, V b, std::integer_sequence<int, K...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, 2 * Lane...) +
-         __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
+  return __builtin_shufflevector(a, b, source(K)...);
 #else
-  using Mask = decltype(a < b);
-  return __builtin_shuffle(a, b, Mask{2 * Lane...}) +
-         __builtin_shuffle(a, b, Mask{2 * Lane + 1 ...});
+  return __builtin_shuffle(a, b, decltype(a < b){source(K)...});
 #endif
 }
 
-template <typename V>
-WARPNORM_INLINE V add_pairs(V a, V b) {
-  return add_pairs(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+template <auto source, typename V>
+WARPNORM_INLINE V pick(V a, V b) {
+  return pick<source>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>());
 }
 
-template <typename V>
+// In each run of Run lanes: the even or the odd units of Unit lanes, of a and then of b.
+template <int Odd, int Unit, int Run, int Lanes>
+constexpr int one_of_a_pair(int lane) {
+  const int unit = lane % (Run / 2) / Unit * 2 + Odd;
+  return lane % Run / (Run / 2) * Lanes + lane / Run * Run + unit * Unit + lane % Unit;
+}
+
+// One step in summing the lanes of vectors, which each have `Left` partial sums: a's and b's are
+// added in pairs, into one vector. After the last step, the totals lie in the order of the vectors.
+// The first steps stay within 16 bytes, where a shuffle is cheapest.
+template <int Left, typename V>
+WARPNORM_INLINE V add_pairs(V a, V b) {
+  constexpr int kAll = sizeof a / sizeof a[0], kNear = 16 / sizeof a[0];
+  constexpr bool kWithin = Left * kNear > kAll;
+  constexpr int kUnit = kWithin ? 1 : kNear, kRun = kWithin ? kNear : kAll;
+  return pick<one_of_a_pair<0, kUnit, kRun, kAll>>(a, b) +
+         pick<one_of_a_pair<1, kUnit, kRun, kAll>>(a, b);
+}
+
+template <typename V, int Left = sizeof(V) / sizeof(V{}[0])>
 WARPNORM_INLINE auto sum_lanes(V v) {
-  for (size_t lanes = sizeof v / sizeof v[0]; lanes > 1; lanes /= 2) v = add_pairs(v, v);
-  return v[0];
+  if constexpr (Left == 1) {
+    return v[0];
+  } else {
+    return sum_lanes<V, Left / 2>(add_pairs<Left>(v, v));
+  }
 }
 
 template <typename Acc>
@@ -157,13 +176,18 @@ struct Math {
       const Value fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
       return _mm512_scalef_ps(exp2_of_fraction(fraction), x);
 #else
-      // Adding `shifter` leaves the biased exponent in the low bits. The clamps land on the
-      // exponents of zero and infinity.
+      // The clamps land on the exponents of zero and infinity, and adding `shifter` leaves the
+      // biased exponent in the low bits.
       const Value shifter = splat(0x1.8p23 + 127);
       x = at_most(at_least(x, splat(-126.75)), splat(128.25));
-      const Value shifted = x - splat(0.5) + shifter;
-      return exp2_of_fraction(x - (shifted - shifter)) *
-             bit_cast<Value>(bit_cast<Words>(shifted) << 23);
+#if defined(__AVX2__)
+      const Value whole = _mm256_floor_ps(x);
+#elif defined(__aarch64__)
+      const Value whole = vrndmq_f32(x);
+#else
+      const Value whole = (x - splat(0.5) + shifter) - shifter;
+#endif
+      return exp2_of_fraction(x - whole) * bit_cast<Value>(bit_cast<Words>(whole + shifter) << 23);
 #endif
     }
   }

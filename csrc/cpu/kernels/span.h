@@ -149,7 +149,7 @@ class Span {
   }
 
   static Vec<Acc> round_to_half(Vec<Acc> v) {
-    if constexpr (kIsHalf<T>) return T::widen(T::narrow(v));
+    if constexpr (kIsHalf<T>) return T::round(v);
     return v;
   }
 
@@ -175,7 +175,10 @@ class Span<Mixed<Half>> {
     return is_half_ ? as<Half>().load(i, lanes) : as<float>().load(i, lanes);
   }
   Floats store(int64_t i, Floats v, auto lanes) const {
-    return is_half_ ? as<Half>().store(i, v, lanes) : as<float>().store(i, v, lanes);
+    if (!is_half_) return as<float>().store(i, v, lanes);
+    // A signalling NaN may have come from a float operand untouched.
+    if constexpr (std::is_same_v<Half, BFloat16>) v = v == v ? v : bit_cast<Floats>(~Words{});
+    return as<Half>().store(i, v, lanes);
   }
   WARPNORM_INLINE void prefetch(int64_t i) const { as<Half>().prefetch(is_half_ ? i : 2 * i); }
   static Floats round_to_half(Floats v) { return Span<Half>::round_to_half(v); }
@@ -192,6 +195,9 @@ class Span<Mixed<Half>> {
 
 template <typename T>
 WARPNORM_INLINE Span<T> row_of(const Rows& rows, int64_t row, int64_t column = 0) {
+  if (rows.sizes[0] == 0) [[likely]] {
+    return Span<T>(rows, row * rows.strides[0] + column);
+  }
   return Span<T>(rows, rows.offset(row) + column);
 }
 

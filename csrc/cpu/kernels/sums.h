@@ -65,10 +65,23 @@ WARPNORM_INLINE Totals<Vec<Acc>> sum_runs(int64_t begin, int64_t length, int64_t
     }
   }
   recent = recent * scale;
-  if (blocks >= kSumDepth) {
+  if (blocks >= kSumDepth) [[unlikely]] {
     recent += {Vec<Acc>{Acc(earlier.terms * scale)}, Vec<Acc>{Acc(earlier.products * scale)}};
   }
-  return recent;
+  // A copy, or `recent` would be the caller's variable, which GCC keeps in memory if it is const.
+  return {recent.terms, recent.products};
+}
+
+// Adds `count` vectors' lanes up in place, into the first. It may write one vector further.
+template <typename Acc, int Left = kLanes<Acc>>
+WARPNORM_INLINE void fold(Vec<Acc>* terms, Vec<Acc>* products, int64_t count) {
+  terms[count] = products[count] = Vec<Acc>{};
+  count = (count + 1) >> 1;
+  for (int64_t k = 0; k < count; ++k) {
+    terms[k] = add_pairs<Left>(terms[2 * k], terms[2 * k + 1]);
+    products[k] = add_pairs<Left>(products[2 * k], products[2 * k + 1]);
+  }
+  if constexpr (Left > 2) fold<Acc, Left / 2>(terms, products, count);
 }
 
 // Lane k holds the totals of the lanes of sums_of(k), for k below count <= kLanes; the rest are
@@ -81,14 +94,7 @@ WARPNORM_INLINE Totals<Vec<Acc>> total_each(int64_t count, const auto& sums_of) 
     terms[k] = sums.terms;
     products[k] = sums.products;
   }
-  for (int64_t lanes = kLanes<Acc>; lanes > 1; lanes /= 2) {
-    terms[count] = products[count] = Vec<Acc>{};
-    count = (count + 1) >> 1;
-    for (int64_t k = 0; k < count; ++k) {
-      terms[k] = add_pairs(terms[2 * k], terms[2 * k + 1]);
-      products[k] = add_pairs(products[2 * k], products[2 * k + 1]);
-    }
-  }
+  fold<Acc>(terms, products, count);
   return {terms[0], products[0]};
 }
 

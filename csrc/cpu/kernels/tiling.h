@@ -11,7 +11,11 @@
 
 namespace warpnorm::cpu::WARPNORM_ISA {
 
-// Rows of per-channel values, each padded to whole vectors.
+// Channels-last rows go in bands, which share one load of the coefficients and one update of the
+// sums. Long rows often lie a multiple of 4 KB apart, where more would evict each other from L1.
+inline int64_t band_rows(int64_t channels) { return channels < 128 ? 16 : channels < 512 ? 8 : 4; }
+
+// Rows of per-channel values. A vector may be stored at any channel of one.
 template <typename Acc>
 struct Table {
   Acc* data;
@@ -44,9 +48,11 @@ struct Slice {
 
 class Tiling {
  public:
-  explicit Tiling(const ChannelArguments& args)
+  // A call that `sums` nothing is cut so that it passes through memory in order.
+  Tiling(const ChannelArguments& args, bool sums)
       : args_(args),
         per_sample_(args.reduction == Reduction::Group),
+        sums_(sums),
         group_channels(args.channels / args.groups),
         group_size(group_channels * args.positions * (per_sample_ ? 1 : args.samples)),
         blocks(per_sample_ ? RowBlocks::for_sums(args.samples, args.channels * args.positions)
@@ -54,12 +60,13 @@ class Tiling {
     const int64_t set_samples = per_sample_ ? 1 : args.samples;
     if (args.channels_last) {
       span_ = args.channels;
-      slice_positions_ =
-          std::clamp(ceil_div(args.positions, kSlicesWanted), kFewestRows, kMostRows);
+      slice_positions_ = slice_rows();
     } else {
-      span_ = group_channels * std::clamp<int64_t>(kSetElements / group_size, 1, args.groups);
+      const int64_t size = sums ? group_size : args.positions;
+      span_ = group_channels * std::clamp<int64_t>(kSetElements / size, 1, args.groups);
       slice_positions_ = std::min(args.positions, kSliceElements);
-      slice_samples_ = std::clamp<int64_t>(kSliceElements / args.positions, 1, set_samples);
+      const int64_t run = sums ? args.positions : span_ * args.positions;
+      slice_samples_ = std::clamp<int64_t>(kSliceElements / run, 1, set_samples);
     }
     // With enough positions, sums for every single sample are small, and spread the work best.
     if (per_sample_ && args.positions >= kFewestRows) blocks = RowBlocks(args.samples, 1);
@@ -97,9 +104,9 @@ class Tiling {
     const bool whole = jobs % threads == 0 || jobs >= 8 * threads || slices == 1;
     const int64_t workers = whole ? std::min(jobs, threads) : jobs;
 
-    const int64_t stride = ceil_div(span_, kLanes<Acc>) * kLanes<Acc>;
-    const int64_t size =
-        stride * (GroupSet<Acc>::kCoefficientRows + slices * GroupSet<Acc>::kPartialRows);
+    const int64_t stride = (ceil_div(span_, kLanes<Acc>) + 1) * kLanes<Acc>;
+    const int64_t partial_rows = (sums_ ? slices : 1) * GroupSet<Acc>::kPartialRows;
+    const int64_t size = stride * (GroupSet<Acc>::kCoefficientRows + partial_rows);
     auto* const memory = static_cast<Acc*>(runtime.scratch(workers * size * sizeof(Acc)));
     const auto with_set = [&](int64_t worker, int64_t job, int64_t round, const auto& f) {
       const int64_t block = job / spans_, channel = job % spans_ * span_;
@@ -146,16 +153,25 @@ class Tiling {
   }
 
  private:
+  // Of a channels-last slice. Few slices come to a power of two, which threads share evenly.
+  int64_t slice_rows() const {
+    const int64_t band = band_rows(args_.channels);
+    const int64_t fewest = sums_ ? kFewestRows : ceil_div(kSliceElements, args_.channels);
+    int64_t count = 1;
+    while (count < kSlicesWanted && count * fewest < args_.positions) count *= 2;
+    return std::min(ceil_div(args_.positions, count * band), kMostBands) * band;
+  }
+
   // A set of small groups fits the L2 cache with its gradients.
   static constexpr int64_t kSetElements = 16384;
   // One channel's share of a contiguous slice.
   static constexpr int64_t kSliceElements = 16384;
-  // A channels-last slice has rows enough to outweigh its partials, and few enough for one float
-  // accumulator. Between the two, there are slices enough for several threads.
-  static constexpr int64_t kFewestRows = 128, kMostRows = 1024, kSlicesWanted = 16;
+  // A channels-last slice has rows enough to outweigh its partials, and bands few enough for one
+  // float accumulator. Between the two, there are slices enough for several threads.
+  static constexpr int64_t kFewestRows = 128, kMostBands = 64, kSlicesWanted = 16;
 
   const ChannelArguments& args_;
-  bool per_sample_;
+  bool per_sample_, sums_;
   int64_t span_ = 0, spans_ = 0;  // Channels to a set, and sets across the channels.
   int64_t slice_samples_ = 1, slice_positions_ = 0, position_slices_ = 0;
 
