@@ -47,6 +47,7 @@ struct Call {
   ScalarType dtype = at::kFloat;  // Of the output, or in backward of the input's gradient.
   // Those that the forward kernel is to update. No schema has them: see RunningStats::can_join.
   const RunningStats* running = nullptr;
+  bool overwrites = false;  // Whether the input's memory takes the output: see overwriting.cpp.
 
   const Declaration& declaration() const { return kDeclarations[step]; }
   const Tensor& input() const { return operands[kInput]; }
@@ -98,6 +99,10 @@ Activation parse_activation(std::string_view name) {
     if (formula.kind != Activation::Identity) known += c10::str(" '", formula.name, "'");
   });
   TORCH_CHECK(false, "warpnorm: unknown activation '", name, "'; expected one of", known);
+}
+
+inline Activation fused_activation(OptionalName name) {
+  return name ? parse_activation<FusedActivations>(*name) : Activation::Identity;
 }
 
 inline Call pointwise_call(int step, const Tensor& input, const Tensor& partner, Form form,

@@ -13,6 +13,14 @@ void pass_lazy_views(torch::Library& library, const std::string& name) {
   }
 }
 
+void implement_composite(torch::Library& library, const std::string& name, MakeKernel kernel) {
+  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd,
+                         c10::DispatchKey::FuncTorchDynamicLayerFrontMode}) {
+    library.impl(name.c_str(), torch::dispatch(key, kernel()));
+  }
+  pass_lazy_views(library, name);
+}
+
 void define_public(torch::Library& library, const std::string& name,
                    std::initializer_list<Parameter> parameters, const std::string& result,
                    MakeKernel kernel) {
@@ -23,11 +31,7 @@ void define_public(torch::Library& library, const std::string& name,
     if (parameter.random) tags.push_back(at::Tag::nondeterministic_seeded);
   }
   library.def((name + "(" + list + ") -> " + result).c_str(), std::as_const(tags));
-  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd,
-                         c10::DispatchKey::FuncTorchDynamicLayerFrontMode}) {
-    library.impl(name.c_str(), torch::dispatch(key, kernel()));
-  }
-  pass_lazy_views(library, name);
+  implement_composite(library, name, kernel);
 }
 
 void define_private(torch::Library& library, const char* schema, MakeKernel kernel,
@@ -46,6 +50,19 @@ void define_private(torch::Library& library, const char* schema, MakeKernel kern
 
 bool transforms_active() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+bool is_unseen(c10::ArrayRef<Tensor> tensors) {
+  using Key = c10::DispatchKey;
+  // The keys of an ordinary tensor, and of a thread that runs eagerly.
+  constexpr c10::DispatchKeySet kUnseen =
+      c10::DispatchKeySet{Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA} |
+      c10::default_included_set | c10::autocast_dispatch_keyset;
+  c10::DispatchKeySet keys = c10::impl::tls_local_dispatch_key_set().included_;
+  for (const Tensor& tensor : tensors) {
+    if (tensor.defined()) keys = keys | tensor.key_set();
+  }
+  return (keys | kUnseen) == kUnseen;
 }
 
 bool is_dual_or_batched(const Tensor& tensor) {

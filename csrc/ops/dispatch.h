@@ -36,6 +36,8 @@ struct Parameter {
   bool random;
 };
 
+// The kernel gets each call as it was made, ahead of autograd and torch.func.
+void implement_composite(torch::Library& library, const std::string& name, MakeKernel kernel);
 // For WARPNORM_OP, of public/op.h.
 void define_public(torch::Library& library, const std::string& name,
                    std::initializer_list<Parameter> parameters, const std::string& result,
@@ -57,6 +59,8 @@ void define_private(torch::Library& library, const char* schema) {
 void pass_lazy_views(torch::Library& library, const std::string& name);
 
 bool transforms_active();
+// Whether no mode, tracer or subclass would see an op on these.
+bool is_unseen(c10::ArrayRef<Tensor> tensors);
 bool is_dual_or_batched(const Tensor& tensor);
 // The first operand is the input.
 bool needs_plain(c10::ArrayRef<Tensor> operands);

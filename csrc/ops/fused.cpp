@@ -22,7 +22,7 @@ Results forward(const Call& call, bool keep_stats) {
   const Geometry& geometry = geometry_of(call);
   const Declaration& step = call.declaration();
   const Tensor& input = call.input();
-  Gradients writes{geometry.allocate_output(call)};
+  Gradients writes{call.overwrites ? input : geometry.allocate_output(call)};
   if (call.sums()) writes[kSummed] = geometry.allocate_element(call, call.summed_dtype());
   Tensor stats;
   // A channel norm's kernels pass their statistics on through memory.

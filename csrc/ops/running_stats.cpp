@@ -41,27 +41,18 @@ void update_from_stats(const Tensor& mean, const Tensor& variance, const Tensor&
 }  // namespace
 
 bool RunningStats::can_join(const Call& call) const {
-  using Key = c10::DispatchKey;
-  // The keys of an ordinary tensor, and of a thread that runs eagerly.
-  constexpr c10::DispatchKeySet kUnseen =
-      c10::DispatchKeySet{Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA} |
-      c10::default_included_set | c10::autocast_dispatch_keyset;
   const auto has_a_type_of_the_call = [&](const Tensor& running) {
     return running.scalar_type() == at::kFloat || running.scalar_type() == call.dtype;
   };
   if (call.form != Form::Batch || !has_a_type_of_the_call(mean) ||
       !has_a_type_of_the_call(variance))
     return false;
-  c10::DispatchKeySet keys =
-      c10::impl::tls_local_dispatch_key_set().included_ | mean.key_set() | variance.key_set();
-  for (const Tensor& operand : call.operands) {
-    if (operand.defined()) keys = keys | operand.key_set();
-  }
   // The kernel goes on reading its operands after the update.
   const auto is_written = [&](const Tensor& operand) {
     return operand.defined() && (operand.is_alias_of(mean) || operand.is_alias_of(variance));
   };
-  return (keys | kUnseen) == kUnseen && std::ranges::none_of(call.operands, is_written);
+  return is_unseen(call.operands) && is_unseen({mean, variance}) &&
+         std::ranges::none_of(call.operands, is_written);
 }
 
 RunningUpdate RunningStats::describe(Layouts& layouts, const Tensor& stats) const {

@@ -17,6 +17,7 @@
 #include "ops/loss/plain.cpp"
 #include "ops/loss/slices.cpp"
 #include "ops/nested.cpp"
+#include "ops/overwriting.cpp"
 #include "ops/plain.cpp"
 #include "ops/private_ops.cpp"
 #include "ops/public/activations.cpp"

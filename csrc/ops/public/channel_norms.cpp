@@ -7,10 +7,6 @@
 namespace warpnorm::ops {
 namespace {
 
-Activation fused_activation(OptionalName name) {
-  return name ? parse_activation<FusedActivations>(*name) : Activation::Identity;
-}
-
 // Running statistics are read if the form is Given, and else updated, last of all, so that a
 // refused call leaves them alone.
 Tensor normalise_channels(Call call, double momentum = 0) {

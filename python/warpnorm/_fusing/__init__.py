@@ -11,6 +11,7 @@ logits                         what lies between a head and its loss
 patterns, fusion, operands     the table, what an entry proposes, and helpers for entries
 rewrite                        the change, if nothing can tell
 saving, layouts                what the fused op may save, and the strides that its results owe
+overwriting                    which ops may write over their input
 labels                         what was fused and what was not, in words
 backend, options               all this for torch.compile
 attention                      a copy that the backend also spares

@@ -17,6 +17,7 @@ from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.inductor import Settings, gains_from_recompute, hand_over
 from warpnorm._fusing.labels import describe
 from warpnorm._fusing.options import Options, parse
+from warpnorm._fusing.overwriting import overwrite_dead_inputs
 from warpnorm._fusing.patterns import LOSSES, channels, residuals
 from warpnorm._fusing.spellings import is_fused
 from warpnorm._fusing.values import example, symbols_in, tensors_of
@@ -113,6 +114,7 @@ def _graphs(module: GraphModule) -> Iterator[GraphModule]:
 
 
 def _prepare_to_run(module: GraphModule) -> None:
+    overwrite_dead_inputs(module.graph)
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             node.target = _checkpoint
