@@ -60,7 +60,7 @@ def run(benchmark_script, monkeypatch, capsys):
 
 def test_every_op_is_measured_and_saved_results_print_the_same(run, benchmark_script, tmp_path):
     saved, picture = tmp_path / "results.json", tmp_path / "results.png"
-    printed = run("--shape 9x40 2x64x3x5 --dtype bf16 --peers eager --json", saved)
+    printed = run("--shape 9x40 2x64x3x8 --dtype bf16 --peers eager --json", saved)
     results = json.loads(saved.read_text())["results"]
     assert {result["op"] for result in results} == set(benchmark_script.OPS)
     assert all(set(result["times"]) == {"warpnorm", "eager", "limit"} for result in results)
