@@ -115,8 +115,7 @@ struct FusedFunction : torch::autograd::Function<FusedFunction> {
   static variable_list forward(AutogradContext* context, Pending* pending,
                                const auto&... /*operands*/) {
     const Call& call = pending->call;
-    const at::AutoDispatchBelowADInplaceOrView below;
-    auto [output, summed, stats] = dispatch_forward(call, true);
+    auto [output, summed, stats] = run_below_autograd(call, true);
     Record record{{call.step,
                    {},
                    call.form,
@@ -174,10 +173,7 @@ Results record_forward(const Call& call, bool keep_stats) {
   // A fused op would drop a tangent without a word.
   TORCH_CHECK_NOT_IMPLEMENTED(std::ranges::none_of(call.operands, is_dual_or_batched),
                               "warpnorm: forward-mode AD needs the public ops, not private ones");
-  if (!records_gradient(call.operands)) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return dispatch_forward(call, keep_stats);
-  }
+  if (!records_gradient(call.operands)) return run_below_autograd(call, keep_stats);
   const Declaration& step = call.declaration();
   for (int slot = 0; slot < kOperands; ++slot) {
     if (step.operands[slot].differentiable && !step.quantizes) continue;

@@ -1,5 +1,7 @@
 #include "ops/fused.h"
 
+#include <ATen/record_function.h>
+
 #include "ops/allocation.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
@@ -13,8 +15,13 @@ Results run(const Call& call) {
   const auto unusual = [](const Tensor& tensor) { return !is_dense(tensor) || tensor.is_neg(); };
   if (std::ranges::any_of(call.operands, unusual)) check_forward(call);
   if (records_gradient(call.operands)) return dispatch_forward(call, false);
+  return run_below_autograd(call, false);
+}
+
+Results run_below_autograd(const Call& call, bool keep_stats) {
   const at::AutoDispatchBelowADInplaceOrView below;
-  return dispatch_forward(call, false);
+  const bool watched = !is_unseen(call.operands) || at::hasCallbacks();  // As a profiler has.
+  return watched ? dispatch_forward(call, keep_stats) : forward(call, keep_stats);
 }
 
 Results forward(const Call& call, bool keep_stats) {

@@ -15,6 +15,8 @@ inline Triple as_triple(Results results) {
 
 // For a public op. It takes the plain definition where no kernel can serve.
 Results run(const Call& call);
+// Records no gradient. It skips the dispatcher if nothing there would see the call.
+Results run_below_autograd(const Call& call, bool keep_stats);
 
 // A private op's arguments as a Call. `operands` are by slot.
 Call parse_call(Name step, std::initializer_list<std::reference_wrapper<const Tensor>> operands,
