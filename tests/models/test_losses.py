@@ -139,6 +139,18 @@ def test_only_the_logits_are_dropped_from_each_kind_of_result():
     assert_all_near([pair.hidden, record.guess], [want[2].hidden, want[3].guess])
 
 
+def other_outputs(model, hidden, labels):
+    """The last column is no class, and the hidden state only takes the logits' type."""
+    packed = model.head(hidden)
+    logits = packed[..., :-1]
+    return flat_loss(logits, labels % 5), packed[..., -1:], hidden.type_as(logits), logits.tanh()
+
+
+def test_what_else_the_head_computes_is_returned():
+    got, want, _ = compare(Model(other_outputs), patched(False))
+    assert_all_near(got[1:], want[1:])
+
+
 # ---- No stand-in outlives the call ----
 
 
@@ -347,6 +359,17 @@ def test_a_checkpoint_runs_the_same_code_again(part, reentrant, logits):
         one = torch.ones((), requires_grad=True)
         (again(lambda x, f=each: x * f(), one) if part == "model" else each()).backward()
     assert_all_near(*([x.grad for x in each.parameters()] for each in (model, stock)), 0.04)
+
+
+@both_modes
+def test_a_checkpointed_norm_may_read_the_logits(logits):
+    def tail(model, hidden, labels):
+        logits = model.head(hidden).float()
+        return [flat_loss(checkpoint(model.last, logits, use_reentrant=False), labels)]
+
+    stock = half_model(tail)
+    stock.last = nn.RMSNorm(CLASSES)
+    compare(stock, patched(logits))
 
 
 class Wrapper(nn.Module):

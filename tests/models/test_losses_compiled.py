@@ -19,8 +19,8 @@ from loss_models import (
     spelt,
     widened,
 )
-from model_support import assert_near
-from test_losses import WRITERS, both_modes
+from model_support import assert_all_near, assert_near
+from test_losses import WRITERS, both_modes, other_outputs
 
 import warpnorm
 
@@ -99,6 +99,12 @@ def test_the_loss_is_fused_in_one_graph(compiler, logits):
     stock = model_for("soft cap", torch.bfloat16)
     got, _, op = compare(stock, patched_then(compiler, logits, fullgraph=True))
     assert op == (ALONE if logits else WITH_HEAD) and (got[1] is None) != logits
+
+
+def test_what_else_the_head_computes_is_returned():
+    got, want, op = compare(Model(other_outputs), patched_then("eager", False, fullgraph=True))
+    assert op == ALONE
+    assert_all_near(got[1:], want[1:])
 
 
 def test_inductor_gets_the_fused_loss():

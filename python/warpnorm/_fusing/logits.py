@@ -30,6 +30,8 @@ _RESHAPES = ("view", "reshape", "flatten")
 _TRANSPOSES = ("transpose", "permute", "movedim")
 MOVES = ("getitem", "contiguous", *_RESHAPES, *_TRANSPOSES)
 ARITHMETIC = ("mul", "div", "tanh", "add")
+# Their result is still the same logits: all of them, with their values.
+RECASTS = ("cast", "contiguous", *_RESHAPES, *_TRANSPOSES)
 STEPS = ("cast", *MOVES, *ARITHMETIC)
 
 _SIGNATURE = inspect.signature(F.cross_entropy)

@@ -67,6 +67,7 @@ class Patch:
         return losses.around(self._call, self.role, tap)(module, args, kwargs)
 
     def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        args = tuple(map(losses.plain, args)) if self.fuses else args
         call = describe_call(args, kwargs) if self.fuses and not bindings.is_tracing() else None
         if plan := call and self._plan(module, CallKind(*call)):
             self.run = _unplanned if self.role else plan.run

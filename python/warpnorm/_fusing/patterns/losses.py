@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from warpnorm._fusing.algebra import Unsupported
 from warpnorm._fusing.fusion import Declined, Fusion
-from warpnorm._fusing.logits import ARITHMETIC, HEADS, STEPS, Logits, Loss, loss_of
+from warpnorm._fusing.logits import ARITHMETIC, HEADS, RECASTS, STEPS, Logits, Loss, loss_of
 from warpnorm._fusing.operands import number
 from warpnorm._fusing.spellings import Op, op_of
 from warpnorm._fusing.values import example, hint, is_float_tensor, same_sizes, tensors_of
@@ -116,9 +116,9 @@ def _with_constants(op: Any, assumed: list[Any]) -> Op:
 
 
 def are_logits_of_a_loss(node: Node, graph: Graph) -> bool:
-    """Whether it lies between a head and a loss, or is a view, cast or scaling of what does."""
+    """Whether it lies between a head and a loss, or is what does in another shape or type."""
     ways = {step for each in graph.nodes for step in _way_from_head(each)}
-    while node not in ways and (op := _step_of(node)) and op.name != "add":
+    while node not in ways and (op := _step_of(node)) and op.name in RECASTS:
         node = op.input
     return node in ways
 

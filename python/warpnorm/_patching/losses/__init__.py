@@ -3,6 +3,7 @@
 finding    which module owns a loss, and which of its layers are heads
 scope      within one call of the owner, follows a head's result to the loss, and fuses that
 deferred   a stand-in for a value that the fused loss may never need, such as `logits.float()`
+steps      which calls can be put off so
 eager      torch's functions as the ops of `_fusing.logits`, and the fused loss on real tensors
 results    takes the logits out of what the owner returns
 tracing    the same under torch.compile and torch.export
@@ -19,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from warpnorm._patching.losses import scope, tracing
 from warpnorm._patching.losses.finding import find_heads, holds_compiled_function
 from warpnorm._patching.losses.results import without
+from warpnorm._patching.losses.scope import plain as plain
 from warpnorm._torch_internals import compiling_here, never_compiled, while_compiling
 
 # A patched module's part in a loss. Users' pickles hold these words.
@@ -28,11 +30,9 @@ Forward = Callable[[nn.Module, Any, Any], Any]
 
 def around(forward: Forward, role: Role, tap: Callable[[nn.Module], None]) -> Forward:
     """`tap` gives a module the role of a head. It may be new, as after resizing the vocabulary."""
-    if not role:
-        return forward
-    return (
-        partial(_call_head, forward) if role == "head" else partial(_call_owner, forward, role, tap)
-    )
+    if role == "head":
+        return partial(_call_head, forward)
+    return partial(_call_owner, forward, role, tap) if role else forward
 
 
 def _call_owner(
@@ -67,19 +67,17 @@ def _call_owner(
 
 
 def _call_head(forward: Forward, head: nn.Module, args: Any, kwargs: Any) -> Any:
-    if is_dynamo_compiling():
-        if (current := scope.current.scope) is None:
-            return forward(head, args, kwargs)
-        if not current.drops:
-            while_compiling(tracing.fuse_when_traced)
-            return forward(head, args, kwargs)
-    return _call_watched(forward, head, args, kwargs)
+    if (current := scope.current.scope) is None:
+        return forward(head, args, kwargs)
+    if is_dynamo_compiling() and not current.drops:
+        while_compiling(tracing.fuse_when_traced)
+        return forward(head, args, kwargs)
+    # This breaks a graph, but only in a model whose graph has broken already.
+    return _call_in(current, forward, head, args, kwargs)
 
 
 @never_compiled
-def _call_watched(forward: Forward, head: nn.Module, args: Any, kwargs: Any) -> Any:
-    if (current := scope.current.scope) is None:
-        return forward(head, args, kwargs)
+def _call_in(current: scope.Scope, forward: Forward, head: Any, args: Any, kwargs: Any) -> Any:
     return current.call_head(forward, head, args, kwargs)
 
 

@@ -40,15 +40,18 @@ class Recipe:
     logits: Logits
     source: Tensor  # The first `previous`,
     steps: tuple[Step, ...]  # and all the steps from there.
-    versions: list[int] = field(init=False)  # Of their operands. A weight is too large to copy.
+    states: list[Any] = field(init=False)  # Of their operands. A weight is too large to copy.
     shell: Tensor | None = None  # See `stay_on_path`.
     made_any: list[bool] = field(default_factory=list)  # Shared by all that have its source.
 
     def __post_init__(self) -> None:
-        self.versions = list(map(version_of, _operands(self.steps)))
+        self.states = self._states()
+
+    def _states(self) -> list[Any]:
+        return [(version_of(x), x.data_ptr()) for x in _operands(self.steps)]
 
     def check(self) -> None:
-        if self.versions != list(map(version_of, _operands(self.steps))):
+        if self.states != self._states():
             raise RuntimeError(
                 "the head's weight was changed in place before its logits were read, which "
                 "patch(logits=False) had put off: patch with logits=True"

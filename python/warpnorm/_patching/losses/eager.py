@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate
 from torch.nn import functional as F
 
 from warpnorm._fusing.fusion import Derived
-from warpnorm._fusing.logits import HEADS, STEPS, Logits, Loss
+from warpnorm._fusing.logits import HEADS, RECASTS, STEPS, Logits, Loss
 from warpnorm._fusing.spellings import Op
 
 _SPELLINGS = {
@@ -33,6 +33,15 @@ _NAMES = {
 def op_for(function: Any, args: Any, kwargs: dict[str, Any]) -> Op:
     """It has no name unless it is a head, a step, a dropout or the loss."""
     return Op(_NAMES.get(function, "") if args else "", tuple(args), kwargs, in_place=False)
+
+
+# A token for a tensor, and one for each that it has come through since the head.
+Lineage = tuple[object, ...]
+
+
+def lineage_after(op: Op, lineage: Lineage) -> Lineage:
+    """That of the op's result, from its first operand's. A cast or a reshape keeps the token."""
+    return lineage if op.name in RECASTS else (object(), *lineage)
 
 
 def evaluate(argument: Any) -> Any:

@@ -37,6 +37,8 @@ def find_heads(owner: nn.Module) -> list[Head]:
     linear: list[Any] = [x for x in layers if x and isinstance(x.module, nn.Linear)]
     wide = [x for x in linear if x.module.out_features == classes]
     last = [x for x in after_blocks if x and not isinstance(x.module, nn.Embedding)]
+    if last and last[-1] not in linear:  # Any of the linear layers may then read it.
+        last[-1] = Head(last[-1].module, all(x.is_bare for x in (last[-1], *linear)))
     return [x for x in wide if x.module.in_features != classes] or (wide or last or linear)[-1:]
 
 

@@ -24,15 +24,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 from warpnorm._fusing.logits import ARITHMETIC, HEADS, MOVES, STEPS, Logits, loss_of
 from warpnorm._fusing.spellings import Op
 from warpnorm._native import bindings
-from warpnorm._patching.losses.deferred import Deferred, Step, defer, make, stay_on_path
-from warpnorm._patching.losses.eager import fused_loss, op_for, result_type, without_autocast
+from warpnorm._patching.losses.deferred import Deferred, make, stay_on_path
+from warpnorm._patching.losses.eager import (
+    Lineage,
+    fused_loss,
+    lineage_after,
+    op_for,
+)
 from warpnorm._patching.losses.finding import Head
+from warpnorm._patching.losses.steps import defer_head, defer_step
 from warpnorm._recomputing import saving_unseen
 from warpnorm._tensors import is_in_memory, tensors_in
 from warpnorm._torch_internals import (
-    base_of,
     copy_on_write,
     innermost_saved_tensors_hooks,
+    is_in_backward,
     is_transformed,
     never_compiled,
     subclasses_ignored,
@@ -56,11 +62,8 @@ class StandIn(Watched, Deferred):
 
 
 class _Origin(NamedTuple):
-    """Where a tensor comes from. Its views, casts and scalings have the same origin."""
-
     scope: "Scope"
-    # A token for it, and one for each tensor since the head. The input of a head has none.
-    lineage: tuple[object, ...]
+    lineage: Lineage  # Empty for the input of a head.
 
 
 class _Current(threading.local):
@@ -101,6 +104,16 @@ def _intercept(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def plain(value: Any) -> Any:
+    """A patched module must fuse on it as it will when a checkpoint runs that module again."""
+    value = _past_husk(value)
+    if type(value) is StandIn:
+        _origins[value].scope.make_all()
+    if type(value) is Watched:
+        value.__class__ = Tensor  # type: ignore[assignment]
+    return value
+
+
 def _past_husk(value: Any) -> Any:
     return value.real if isinstance(value, StandIn) and value.real is not None else value
 
@@ -130,9 +143,11 @@ class Scope:
     def close(self, has_failed: bool) -> None:
         current.scope, self.is_open = self._outer, False
         try:
-            # What cannot be made, as for want of memory, still works as a tensor.
-            with suppress(Exception) if has_failed else nullcontext():
+            if not has_failed:
                 self.make_all()
+            elif not is_in_backward():  # Where a checkpoint ends its second run by an exception.
+                with suppress(Exception):  # For want of memory. A stand-in still works as a tensor.
+                    self.make_all()
         finally:
             for tensor in self._alive(Watched):
                 tensor.__class__ = Tensor
@@ -143,7 +158,7 @@ class Scope:
         return current.scope is self and _context() == self._context and is_plain
 
     def are_logits(self, tensor: Tensor) -> bool:
-        """Whether a fused loss has read it, or something of its origin."""
+        """Whether a fused loss has read it, or what came of it."""
         origin = _origins.get(tensor)
         return bool(origin and origin.lineage and origin.lineage[0] in self._read)
 
@@ -159,7 +174,7 @@ class Scope:
     def _alive(self, cls: type) -> list[Any]:
         return [tensor for ref in self._tensors if type(tensor := ref()) is cls]
 
-    def _add(self, tensor: Tensor, lineage: tuple[object, ...]) -> Tensor:
+    def _add(self, tensor: Tensor, lineage: Lineage) -> Tensor:
         if type(tensor) is Tensor:
             tensor.__class__ = Watched
         if tensor not in _origins:
@@ -187,13 +202,15 @@ class Scope:
         if not _can_be_watched(result):
             return
         lineage = _origins[operand].lineage
-        if op.name in HEADS:
-            if not lineage and op.input is operand:
-                self._add(result, (object(),))
-        elif op.name in STEPS and op.name != "add":
-            self._add(result, lineage)
-        elif result.size(-1) == operand.size(-1) and (lineage or op.name == "dropout"):
-            self._add(result, lineage and (object(), *lineage))
+        name = op.name if op.input is operand else ""
+        if not lineage and name in HEADS:
+            self._add(result, (object(),))
+        elif not lineage and name:
+            self._add(result, ())
+        elif name in STEPS:
+            self._add(result, lineage_after(op, lineage))
+        elif lineage and name not in HEADS and result.size(-1) == operand.size(-1):
+            self._add(result, (object(), *lineage))
 
     # ---- Calls that do not run as they are written ----
 
@@ -205,9 +222,9 @@ class Scope:
             return self._defer_head(function, op) if self.drops and is_bare else None
         # The logits that are to be returned have to be computed anyway.
         kinds = ("cast", *(ARITHMETIC if self.drops else ()))
-        if op.name in kinds or (op.name in MOVES and isinstance(op.input, StandIn)):
-            return self._defer_step(function, op, origin)
-        return None
+        is_due = op.name in kinds or (op.name in MOVES and isinstance(op.input, StandIn))
+        result = defer_step(StandIn, function, op) if is_due else None
+        return None if result is None else self._add(result, lineage_after(op, origin.lineage))
 
     def _fuse(self, op: Op, origin: _Origin) -> Tensor | None:
         loss = loss_of(op)
@@ -229,93 +246,11 @@ class Scope:
         return result
 
     def _defer_head(self, function: Any, op: Op) -> Tensor | None:
-        operands = [x for x in op.args if x is not None]
-        if op.name not in HEADS or op.kwargs or not all(map(_is_float, operands)):
-            return None
-        hidden, weight = operands[:2]
-        autocast = torch.get_autocast_dtype(hidden.device.type)
-        dtype = result_type(hidden, autocast)
-        if any((x.device, result_type(x, autocast)) != (hidden.device, dtype) for x in operands):
-            return None
-        if Logits.of_head(op, dtype) is None:
-            return None
-        classes, width = weight.shape if op.name == "linear" else reversed(weight.shape)
-        if width != hidden.size(-1):
-            return None
-        with subclasses_ignored():
-            hidden, *rest = hidden.to(dtype, copy=True), *(x.to(dtype) for x in operands[1:])
-        logits: Any = Logits.of_head(op._replace(args=(hidden, *rest)), dtype)
-        layout = torch.empty((*hidden.shape[:-1], classes), dtype=dtype, device="meta")
-        step = Step(partial(_in_own_type, function), tuple(rest))
-        return self._add(defer(StandIn, hidden, step, layout, logits), (object(),))
-
-    def _defer_step(self, function: Any, op: Op, origin: _Origin) -> Tensor | None:
-        previous, *rest = op.args
-        if (layouts := _layouts(function, op)) is None:
-            return None
-        before, after = layouts
-        if after is before:
-            return previous
-        if isinstance(previous, StandIn):
-            logits = previous.recipe.logits
-        else:
-            with subclasses_ignored():
-                logits = Logits(previous := copy_on_write(previous))
-        step = Step(
-            lambda x: function(x, *rest, **op.kwargs), (), base_of(after) is base_of(before)
-        )
-        op = op._replace(args=(None, *rest))  # `step` must not keep the tensor alive.
-        if op.name == "cast":
-            step = Step(partial(Tensor.to, dtype=after.dtype))
-        elif op.name == "add" and logits.weight is not None and _is_bias(rest[0], previous):
-            step = Step(function, (rest[0].clone(),))
-            op = op._replace(args=(None, *step.operands))
-        elif op.name == "add":
-            return None
-        if (followed := logits.after(op, before, after)) is None:
-            return None
-        return self._add(defer(StandIn, previous, step, after, followed), origin.lineage)
-
-
-def _layouts(function: Any, op: Op) -> tuple[Tensor, Tensor] | None:
-    """The first operand and the result on the meta device, as one object if the op returns it."""
-    tensor, *rest = op.args
-    if op.name in MOVES and [*tensors_in((rest, op.kwargs))]:
-        return None
-    with subclasses_ignored():
-        before = torch.empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
-        )
-    if op.name in MOVES:
-        return before, function(before, *rest, **op.kwargs)
-    if op.name == "cast":
-        if op.kwargs.keys() - {"dtype", "device"} or len(rest) > 2:
-            return None
-        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        with subclasses_ignored():
-            cast = function(empty, *rest, **op.kwargs)
-        if cast.device != tensor.device:
-            return None
-        return before, before if cast is empty else torch.empty_like(before, dtype=cast.dtype)
-    if op.kwargs or len(rest) != (op.name != "tanh"):
-        return None
-    dtypes = [x.dtype for x in rest if isinstance(x, Tensor)] or [tensor.dtype]
-    return before, torch.empty_like(before, dtype=torch.promote_types(tensor.dtype, dtypes[0]))
-
-
-def _in_own_type(function: Any, input: Tensor, *operands: Tensor) -> Tensor:
-    with without_autocast(input):
-        return function(input, *operands)
-
-
-def _is_float(value: Any) -> bool:
-    return (type(value) is Watched or is_in_memory(value)) and value.is_floating_point()
-
-
-def _is_bias(value: Any, logits: Tensor) -> bool:
-    is_row = is_in_memory(value) and value.numel() == logits.size(-1)
-    return is_row and value.device == logits.device
+        is_real = type(op.input) is Watched or is_in_memory(op.input)
+        stand_in = defer_head(StandIn, function, op) if is_real and op.name in HEADS else None
+        return None if stand_in is None else self._add(stand_in, (object(),))
 
 
 def _can_be_watched(value: Any) -> bool:
-    return type(value) is Tensor and _is_float(value) and value.ndim > 1
+    is_plain = type(value) is Tensor and is_in_memory(value)
+    return is_plain and value.is_floating_point() and value.ndim > 1

@@ -16,7 +16,7 @@ from warpnorm._fusing.logits import HEADS, STEPS, Logits, loss_of
 from warpnorm._fusing.patterns import LOSSES
 from warpnorm._fusing.patterns.losses import are_logits_of_a_loss
 from warpnorm._fusing.spellings import Op
-from warpnorm._patching.losses.eager import fused_loss, op_for
+from warpnorm._patching.losses.eager import Lineage, fused_loss, lineage_after, op_for
 from warpnorm._tensors import is_ordinary, tensors_in
 from warpnorm._torch_internals import (
     constant_when_compiled,
@@ -60,7 +60,7 @@ def _answer() -> bool:
 
 
 class _Known(NamedTuple):
-    lineage: tuple[object, ...]  # As in `scope`.
+    lineage: Lineage
     logits: Logits | None
     versions: list[tuple[Tensor, int]]  # Of all that `logits` stands for.
 
@@ -114,8 +114,7 @@ class ExportScope(TorchFunctionMode):
         elif isinstance(op.input, Tensor) and (known := self._known.get(op.input)):
             logits = self._logits(op.input) if op.name in STEPS else None
             logits = logits and logits.after(op, op.input, result)
-            is_same = logits or (op.name in STEPS and op.name != "add")
-            lineage = known.lineage if is_same else (object(), *known.lineage)
+            lineage = lineage_after(op, known.lineage)
             self._known[result] = _Known(
                 lineage, logits, (logits and versions + known.versions) or []
             )
