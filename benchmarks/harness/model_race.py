@@ -67,7 +67,8 @@ def race(
         with treat(model, treatment):
             runs[treatment] = PHASES[phase](model, subject)
             outputs[treatment] = _timed(runs[treatment])[1]
-        first_calls[treatment] = time.perf_counter() - start
+            first_calls[treatment] = time.perf_counter() - start
+            runs[treatment]()  # If the first call changed the model, this one compiles again.
         error = (
             (outputs[treatment] - outputs[EAGER]).abs().max() / outputs[EAGER].abs().max()
         ).item()

@@ -8,8 +8,8 @@ from .results import Run
 
 _BRIEFLY = "--seconds 4 --patience 0 --warm-cache"
 RUNS = {
-    "training": f"models.py smollm2 resnet50 vit bert --phases training {_BRIEFLY}",
-    "inference": "models.py smollm2 efficientnet_b0 dit resnet50 vae_decoder qwen3 vit"
+    "training": f"models.py smollm2 resnet50 vit --tokens 1024 --phases training {_BRIEFLY}",
+    "inference": "models.py smollm2 efficientnet_b0 dit qwen3 resnet50 vae_decoder"
     f" --phases inference decode {_BRIEFLY}",
     "peaks": "models.py --peaks",
     "kernels": "run.py --dtype fp32 --patience 1",

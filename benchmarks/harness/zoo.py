@@ -81,6 +81,7 @@ def _images(*shape: int) -> Tensor:
 def _classifier(kind: str, depth: str, batch: int, **sizes: Any) -> Callable[[Text], Subject]:
     def build(text: Text) -> Subject:
         config = transformers.AutoConfig.for_model(kind, num_labels=_CLASSES, **sizes)
+        config.problem_type = "single_label_classification"  # Or the first call would set it.
         model = transformers.AutoModelForImageClassification.from_config(config)
         for module in model.modules():  # transformers' own initial values let activations vanish.
             if isinstance(module, (torch.nn.Conv2d, torch.nn.BatchNorm2d)):
@@ -144,7 +145,7 @@ BUILT: dict[str, Callable[[Text], Subject]] = {
         tie_word_embeddings=True,
     ),
     "bert": _language("bert", 12, Text(layers=2, batch=2, tokens=128)),  # BERT-base
-    "vit": _classifier("vit", "2 of 12 layers", 2, num_hidden_layers=2),  # ViT-B/16
+    "vit": _classifier("vit", "2 of 12 layers", 8, num_hidden_layers=2),  # ViT-B/16
     "resnet50": _classifier("resnet", "4 of 16 blocks", 2, depths=[1] * 4),
     "efficientnet_b0": _efficientnet,
     "convnext": _classifier("convnext", "4 of 18 blocks", 2, depths=[1] * 4),  # ConvNeXt-T
