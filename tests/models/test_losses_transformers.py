@@ -1,6 +1,8 @@
 """The losses of transformers' models, alone and under PEFT."""
 
 import copy
+from functools import partial
+from pathlib import Path
 
 import peft
 import pytest
@@ -114,3 +116,19 @@ def test_the_trainer_keeps_the_gain_with_autocast_and_accumulation(logits, compi
     assert (ALONE if logits else WITH_HEAD) in ops and "aten::_log_softmax_backward_data" not in ops
     assert_all_near(got, want, 0.05)
     assert predictions.shape == (*TOKENS.shape, 32)
+
+
+def test_the_benchmark_s_peak_is_that_of_a_step_with_arithmetic(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from harness import peaks
+
+    base, ones = (
+        peaks.build(transformer("LlamaModel", **SMALL | {"vocab_size": 2048}).config, "cpu"),
+        torch.ones(2, 2),
+    )
+    measure = partial(peaks.step_peak, base, peaks.SETTINGS["full fine-tune"], tokens=32)
+    with peaks.without_arithmetic():
+        assert not (ones @ ones).any()
+        cheap = [measure(options) for options in peaks.TREATMENTS.values()]
+    true = [measure(options) for options in peaks.TREATMENTS.values()]
+    assert (ones @ ones).all() and cheap == pytest.approx(true, rel=0.02)
