@@ -1,15 +1,17 @@
-"""Fine-tunes SmolLM2-135M twice, stock and with `patch(model, recompute=True)`, and compares them.
+"""Fine-tunes SmolLM2-135M twice, stock and patched, and shows each step's loss and peak memory.
 
-It needs transformers, downloads the model, and takes a few minutes on a CPU.
+It trains LoRA adapters under gradient checkpointing, where the loss holds most of the peak.
+It needs transformers and peft, downloads the model, and takes a few minutes on a CPU.
 """
 
 import argparse
 import copy
 import inspect
 import os
-from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
+import peft
 import torch
 import transformers
 from torch import Tensor
@@ -18,30 +20,32 @@ from torch.profiler import ProfilerActivity, profile
 import warpnorm
 
 
-def with_memory(forward: Callable[[], Tensor], device: str) -> tuple[Tensor, float]:
-    """The loss, and the megabytes that computing it leaves allocated until backward."""
+def forward_and_backward(model: Any, tokens: Tensor) -> tuple[float, float]:
+    """The loss, and the most megabytes in use above the weights and the optimiser's state."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        loss = forward()
-    kind = "cpu" if device == "cpu" else "device"
-    return loss, sum(getattr(op, f"self_{kind}_memory_usage") for op in profiler.events()) / 1e6  # type: ignore[union-attr]
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    changes = [event for event in events if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return loss.item(), max(accumulate(event.nbytes() for event in changes)) / 1e6
 
 
 def fine_tune(model: Any, batches: Tensor, device: str) -> list[tuple[float, float]]:
-    optimiser = torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
+    trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    optimiser = torch.optim.AdamW(trained, lr=1e-3, fused=True)
     history = []
     for tokens in batches.to(device):
-        loss, megabytes = with_memory(lambda x=tokens: model(x, labels=x).loss, device)  # type: ignore[misc]
-        loss.backward()
+        history.append(forward_and_backward(model, tokens))
         optimiser.step()
         optimiser.zero_grad()
-        history.append((loss.item(), megabytes))
     return history
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(argv)
@@ -54,11 +58,14 @@ def main(argv: list[str] | None = None) -> None:
 
     loader: Any = transformers.AutoModelForCausalLM
     stock = loader.from_pretrained(options.model, dtype=torch.float32, use_cache=False)
+    stock.activation_checkpointing_enable()
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    stock = peft.get_peft_model(stock, lora)
     patched = copy.deepcopy(stock.to(options.device))
-    warpnorm.patch(patched, recompute=True)
+    warpnorm.patch(patched, recompute=True, logits=False)
 
     histories = [fine_tune(model, batches, options.device) for model in (stock, patched)]
-    print("step   stock: loss  kept      warpnorm: loss  kept")
+    print("step   stock: loss     peak   warpnorm: loss     peak")
     for step, (before, after) in enumerate(zip(*histories, strict=True), 1):
         print("{:4} {:13.4f} {:5.0f} MB {:16.4f} {:5.0f} MB".format(step, *before, *after))
 
