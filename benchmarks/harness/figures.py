@@ -77,8 +77,9 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _hardware(facts: dict[str, Any]) -> str:
+    threads = f"{facts['threads']} thread{'s' * (facts['threads'] > 1)}"
     return (
-        f"{facts['threads']} threads of {facts['hardware']} ({_name(facts['instruction_set'])}), "
+        f"{threads} of {facts['hardware']} ({_name(facts['instruction_set'])}), "
         f"torch {facts['versions']['torch']}"
     )
 

@@ -8,7 +8,7 @@ from .results import Run
 
 _BRIEFLY = "--seconds 4 --patience 0 --warm-cache"
 RUNS = {
-    "training": f"models.py smollm2 resnet50 vit --tokens 1024 --phases training {_BRIEFLY}",
+    "training": f"models.py smollm2 resnet50 vit --phases training {_BRIEFLY}",
     "inference": "models.py smollm2 efficientnet_b0 dit qwen3 resnet50 vae_decoder"
     f" --phases inference decode {_BRIEFLY}",
     "peaks": "models.py --peaks",

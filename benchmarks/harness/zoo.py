@@ -124,7 +124,7 @@ BUILT: dict[str, Callable[[Text], Subject]] = {
     "smollm2": _language(  # SmolLM2-135M
         "llama",
         30,
-        Text(layers=4, batch=1, tokens=512),
+        Text(layers=4, batch=1, tokens=1024),
         vocab_size=49152,
         hidden_size=576,
         intermediate_size=1536,
