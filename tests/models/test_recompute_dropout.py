@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import warpnorm
+from probes import ops_run
 from warpnorm._recomputing import dropped
 
 SHAPE = (3, 21, 65)  # Not a whole number of bytes.
@@ -87,6 +88,18 @@ def test_a_tensor_that_is_written_like_a_mask_keeps_its_values(values):
     factor = torch.tensor(values)[torch.randint(len(values), SHAPE)].mul_(1).mul_(1)
     got = gradients_of(lambda x: x * factor, warpnorm.recompute)[0]
     assert torch.equal(got.view(torch.int32), factor.view(torch.int32))
+
+
+def test_a_true_may_be_any_byte():
+    mask = (torch.randint(3, SHAPE, dtype=torch.uint8) * 127).view(torch.bool)
+    assert_same_bits(partial(gradients_of, lambda x: x.masked_fill(mask, 0)))
+
+
+def test_a_frozen_weight_is_not_searched_for_a_mask():
+    layer = nn.Linear(65, 65).requires_grad_(False)
+    layer.load_state_dict(layer.state_dict())
+    assert layer.weight._version == 2
+    assert "aten::max" not in ops_run(lambda: step(layer, warpnorm.recompute))
 
 
 def test_a_mask_that_is_changed_before_backward_raises_torchs_error():

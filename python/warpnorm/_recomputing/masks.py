@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from warpnorm._recomputing.saved import Hooks, Saved, Source, Version, keep
 from warpnorm._tensors import as_integers, fills_its_memory, is_in_memory, whole_memory
-from warpnorm._torch_internals import version_of
+from warpnorm._torch_internals import base_of, version_of
 
 # A smaller mask takes less memory than the Python objects that would stand for it.
 _FEWEST_ELEMENTS = 1024
@@ -26,9 +26,12 @@ def keep_as_bits(tensor: Tensor, hooks: Hooks | None) -> Saved | None:
     if tensor.numel() < _FEWEST_ELEMENTS or not fills_its_memory(tensor):
         return None
     flags, value = whole_memory(tensor), None
-    if tensor.dtype != torch.bool:
+    if tensor.dtype == torch.bool:
+        flags = flags.view(torch.uint8) != 0  # True may be any byte: Pillow's is 255.
+    else:
         is_drawn = tensor.is_floating_point() and version_of(tensor) == _VERSION_OF_DRAWN
-        if not (is_drawn and tensor.is_cpu):
+        # A frozen weight is often at that version too, but a linear layer saves a view of it.
+        if not (is_drawn and tensor.is_cpu and base_of(tensor) is tensor):
             return None
         patterns = as_integers(flags)
         value = patterns.max()
