@@ -169,12 +169,11 @@ _VIEW_TRACKING = torch._C.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
 
 
 def is_transformed() -> bool:
-    """Whether torch.func, forward-mode AD, make_fx or inference mode has a hand in each op."""
+    """Whether torch.func, forward-mode AD or make_fx has a hand in each op."""
     return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-        or torch.is_inference_mode_enabled()
     )
 
 

@@ -35,6 +35,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import warpnorm
+from probes import ops_run
 
 both_modes = pytest.mark.parametrize("logits", [True, False])
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -116,6 +117,17 @@ def test_logits_are_returned_in_evaluation_and_by_a_call_without_a_loss():
         got, want, _ = compare(getattr(stock, mode)(), patched(False), TOKENS, labels)
         assert type(got[1]) is torch.Tensor
         assert_near(got[1], want[1])
+
+
+@both_modes
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_loss_of_an_evaluation_is_fused_and_its_logits_are_returned(mode, logits):
+    stock, batch = model_for("widened", torch.bfloat16).eval(), [TOKENS, LABELS]
+    warpnorm.patch(model := copy.deepcopy(stock), logits=logits)
+    with mode():
+        batch = [x.repeat(4, 4) for x in batch]
+        assert ALONE in ops_run(lambda: model(*batch))
+        assert_all_near(model(*batch), stock(*batch), 0.04)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -286,6 +298,41 @@ def test_a_weight_that_changes_before_the_logits_are_read_is_an_error():
         model()
 
 
+@both_modes
+def test_a_reader_in_inference_mode_does_not_cut_the_gradient(logits):
+    def loss(z, labels):
+        z = z.float()
+        with torch.inference_mode():
+            z.argmax(-1)
+        return flat_loss(z, labels) + z.square().mean()
+
+    assert compare(half_model(spelt(loss)), patched(logits))[2] == ALONE
+
+
+@both_modes
+def test_training_mode_runs_in_inference_mode(logits):
+    stock = model_for("offsets")
+    warpnorm.patch(model := copy.deepcopy(stock), logits=logits)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert_near(model()[0], stock()[0], 0.04)
+
+
+@both_modes
+def test_rows_may_be_chosen_by_a_list_of_booleans(logits):
+    tail = spelt(lambda z, y: flat_loss(z.float()[[False, True]], y[1:]))
+    assert compare(half_model(tail), patched(logits))[2] == ALONE
+
+
+@pytest.mark.parametrize("ask", [lambda z: z.register_hook(torch.neg), lambda z: z.retain_grad()])
+def test_asking_for_the_gradient_of_skipped_logits_is_an_error(ask):
+    late = Model(spelt(lambda z, y: (flat_loss(z, y), ask(z.contiguous()))[0]))
+    assert compare(late, patched(True))[2] == ALONE
+    with pytest.raises(RuntimeError, match="would miss that gradient"):
+        compare(late, patched(False))
+    early = Model(spelt(lambda z, y: (ask(z), flat_loss(z, y))[1]))
+    assert compare(early, patched(False))[2] == ALONE
+
+
 # ---- Code that passes `__torch_function__` by ----
 
 
@@ -446,6 +493,19 @@ def test_copies_and_pickles_stay_fused_and_unpatch_undoes_it():
     assert step(model)[2] == {ALONE}
     warpnorm.unpatch(model)
     assert not step(model)[2] and not any("forward" in vars(x) for x in model.modules())
+
+
+@both_modes
+def test_a_head_is_found_whose_weight_is_no_parameter_as_in_a_replica(logits):
+    def unregistered(model):
+        warpnorm.patch(model, logits=logits)
+        for layer in model.children():
+            for name, parameter in list(layer.named_parameters()):
+                model.register_parameter(f"{name}_{id(layer)}", parameter)
+                delattr(layer, name)
+                setattr(layer, name, parameter.clone())
+
+    assert compare(model_for("flat"), unregistered)[2] == (ALONE if logits else WITH_HEAD)
 
 
 def test_a_new_head_is_found():

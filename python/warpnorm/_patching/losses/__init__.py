@@ -21,11 +21,13 @@ from warpnorm._patching.losses import scope, tracing
 from warpnorm._patching.losses.finding import find_heads, holds_compiled_function
 from warpnorm._patching.losses.results import without
 from warpnorm._patching.losses.scope import plain as plain
+from warpnorm._tensors import is_in_memory
 from warpnorm._torch_internals import compiling_here, never_compiled, while_compiling
 
 # A patched module's part in a loss. Users' pickles hold these words.
 Role = Literal["", "head", "owner", "owner without logits"]
 Forward = Callable[[nn.Module, Any, Any], Any]
+_FEWEST_BYTES = 1024  # 128 tokens.
 
 
 def around(forward: Forward, role: Role, tap: Callable[[nn.Module], None]) -> Forward:
@@ -43,7 +45,7 @@ def _call_owner(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    if not (owner.training or torch.is_grad_enabled()):
+    if not (owner.training or torch.is_grad_enabled() or _may_evaluate(args, kwargs)):
         return forward(owner, args, kwargs)
     drops = role == "owner without logits" and owner.training
     if is_dynamo_compiling():
@@ -64,6 +66,14 @@ def _call_owner(
         raise
     _close(opened, False)
     return result
+
+
+def _may_evaluate(args: Any, kwargs: Any) -> bool:
+    """Whether it may have both inputs and targets. A step of decoding has no time for a scope."""
+    if is_dynamo_compiling():  # To ask would put a guard on a size.
+        return False
+    tensors = filter(is_in_memory, (*args, *kwargs.values()))
+    return sum(x.nbytes >= _FEWEST_BYTES for x in tensors) > 1
 
 
 def _call_head(forward: Forward, head: nn.Module, args: Any, kwargs: Any) -> Any:

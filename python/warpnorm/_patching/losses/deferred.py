@@ -48,7 +48,8 @@ class Recipe:
         self.states = self._states()
 
     def _states(self) -> list[Any]:
-        return [(version_of(x), x.data_ptr()) for x in _operands(self.steps)]
+        operands = _operands(self.steps)
+        return [(None if x.is_inference() else version_of(x), x.data_ptr()) for x in operands]
 
     def check(self) -> None:
         if self.states != self._states():
@@ -98,15 +99,19 @@ def defer(cls: type[Deferred], previous: Tensor, step: Step, layout: Tensor, log
 
 
 def make(stand_in: Deferred) -> None:
-    """Turns it into a plain tensor, as its `previous` is by now."""
+    """Turns it into a plain tensor, as its `previous` is by now.
+
+    It is made in the modes in which it was put off, whatever those of its first reader are.
+    """
     recipe = stand_in.recipe
     recipe.check()
-    with torch.set_grad_enabled(stand_in.requires_grad and recipe.shell is None):
+    needs_grad = stand_in.requires_grad and recipe.shell is None
+    with torch.inference_mode(stand_in.is_inference()), torch.set_grad_enabled(needs_grad):
         real = recipe.step.function(recipe.previous, *recipe.step.operands)
         real = real.view_as(real) if real is recipe.previous else real
-    if recipe.shell is not None:
-        recipe.shell.data, real = real, recipe.shell
-        recipe.made_any.append(True)
+        if recipe.shell is not None:
+            recipe.shell.data, real = real, recipe.shell
+            recipe.made_any.append(True)
     del stand_in.recipe
     trade_places(stand_in, real)
     real.real = stand_in  # type: ignore[attr-defined]

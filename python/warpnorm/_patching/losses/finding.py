@@ -49,7 +49,8 @@ def _layers(parent: nn.Module, is_bare: bool) -> Iterator[Head | None]:
         is_inner = isinstance(parent, nn.Sequential) and child is not children[-1]
         own = is_bare and not (has_hooks(child) or is_wrapped(child))
         if not children_of(child):
-            if next(child.parameters(recurse=False), None) is not None:
+            # DataParallel's replicas and FSDP's layers hold their weights as plain attributes.
+            if "weight" in vars(child) or next(child.parameters(recurse=False), None) is not None:
                 yield Head(child, own)
         elif is_inner or isinstance(parent, nn.ModuleList):
             yield None

@@ -48,6 +48,7 @@ from warpnorm._torch_internals import (
 _PROPERTIES = "shape ndim dtype device is_cpu is_cuda requires_grad layout is_nested"
 _QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point}
 _QUESTIONS |= {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
+_GRADIENT_READERS = (Tensor.register_hook, Tensor.retain_grad)
 
 
 class Watched(Tensor):
@@ -64,6 +65,7 @@ class StandIn(Watched, Deferred):
 class _Origin(NamedTuple):
     scope: "Scope"
     lineage: Lineage  # Empty for the input of a head.
+    is_skipped: bool = False  # A loss's gradient will pass it by.
 
 
 class _Current(threading.local):
@@ -78,6 +80,11 @@ def _intercept(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in _QUESTIONS:
         with subclasses_ignored():
             return function(*args, **kwargs)
+    if function in _GRADIENT_READERS and args[0] in _origins and _origins[args[0]].is_skipped:
+        raise RuntimeError(
+            f"{function.__name__} comes after a loss that patch(logits=False) has computed without "
+            "these logits, so it would miss that gradient: call it first, or patch with logits=True"
+        )
     op = op_for(function, args, kwargs)
     origin = _origins.get(op.input) if op.name and isinstance(op.input, Tensor) else None
     is_followed = origin and origin.scope.is_in_force()
@@ -120,7 +127,11 @@ def _past_husk(value: Any) -> Any:
 
 def _context() -> Any:
     """A checkpoint changes one of these, and runs its part again in backward, outside any scope."""
-    return torch.is_grad_enabled(), innermost_saved_tensors_hooks()
+    return (
+        torch.is_grad_enabled(),
+        innermost_saved_tensors_hooks(),
+        torch.is_inference_mode_enabled(),
+    )
 
 
 class Scope:
@@ -177,9 +188,9 @@ class Scope:
     def _add(self, tensor: Tensor, lineage: Lineage) -> Tensor:
         if type(tensor) is Tensor:
             tensor.__class__ = Watched
-        if tensor not in _origins:
+        if (old := _origins.get(tensor)) is None:
             self._tensors.append(weakref.ref(tensor))
-        _origins[tensor] = _Origin(self, lineage)
+        _origins[tensor] = _Origin(self, lineage, old is not None and old.is_skipped)
         return tensor
 
     # ---- Real tensors ----
@@ -243,6 +254,9 @@ class Scope:
             result = fused_loss(logits, loss)
         if result is not None:
             self._read.update(origin.lineage)
+            while self.drops and isinstance(input, StandIn):
+                _origins[input] = _origins[input]._replace(is_skipped=True)
+                input = input.recipe.previous
         return result
 
     def _defer_head(self, function: Any, op: Op) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Puts off a head, or a step after it, if the fused loss can do it, or else returns None."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -74,8 +75,10 @@ def _layouts(function: Any, op: Op) -> tuple[Tensor, Tensor] | None:
     tensor, *rest = op.args
     before = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     if op.name in MOVES:
-        takes_tensors = bool([*tensors_in((rest, op.kwargs))])
-        return None if takes_tensors else (before, function(before, *rest, **op.kwargs))
+        if not [*tensors_in((rest, op.kwargs))]:
+            with suppress(NotImplementedError):  # As for a mask in a list or an array.
+                return before, function(before, *rest, **op.kwargs)
+        return None
     if op.name == "cast":
         if op.kwargs.keys() - {"dtype", "device"} or len(rest) > 2:
             return None
