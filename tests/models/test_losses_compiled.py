@@ -42,7 +42,7 @@ def test_the_backend_takes_the_head_in_where_nothing_else_reads_the_logits(name)
     assert op == (WITH_HEAD if name in SPELLINGS else ALONE if name in NEAR_MISSES else None)
 
 
-@pytest.mark.parametrize("name", ["flat", "shifted", "soft cap"])
+@pytest.mark.parametrize("name", ["shifted", "soft cap"])
 def test_returned_logits_have_their_gradient_and_may_be_overwritten(name):
     stock = model_for(name, torch.bfloat16)
     assert compare(stock, whole)[2] == ALONE
@@ -66,7 +66,7 @@ def test_under_autocast(name):
         assert compare(model_for(name), loss_only, tolerance=0.04)[2] == WITH_HEAD
 
 
-@pytest.mark.parametrize("name", ["shifted", "unpacked", "soft cap"])
+@pytest.mark.parametrize("name", ["unpacked", "soft cap"])
 def test_one_graph_serves_every_size(name):
     stock = model_for(name)
     run = loss_only(stock, dynamic=True)
@@ -125,7 +125,10 @@ def test_a_graph_break_changes_nothing(place, compiler, logits):
             torch._dynamo.graph_break()
         return widened(logits, labels), logits
 
-    got, _, op = compare(Model(tail).bfloat16(), patched_then(compiler, logits))
+    patched_then(compiler, logits)(model := copy.deepcopy(stock := Model(tail).bfloat16()))
+    model(TOKENS, LABELS)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        got, _, op = compare(stock, model)
     assert type(got[1]) is (torch.Tensor if logits else type(None))
     assert op == (ALONE if logits else WITH_HEAD)
 

@@ -59,7 +59,10 @@ class Watched(Tensor):
 
 
 class StandIn(Watched, Deferred):
-    pass
+    # In `x.view(-1, x.size(-1))` a graph breaks with `x.view` on the stack. Dynamo would compile
+    # anew for each built-in method that is bound to a new tensor.
+    view = never_compiled(lambda *args, **kwargs: Tensor.view(*args, **kwargs))
+    reshape = never_compiled(lambda *args, **kwargs: Tensor.reshape(*args, **kwargs))
 
 
 class _Origin(NamedTuple):
