@@ -174,6 +174,12 @@ def test_a_loaded_model_stays_fused_when_its_mode_changes(duplicate, tmp_path):
     assert fused_calls(model.train(), TOKENS) == 0
 
 
+def test_train_says_why_it_cannot_run_on_a_model_that_has_no_name():
+    warpnorm.patch(model := llama())
+    with pytest.raises(ReferenceError, match="assign the model to a name"):
+        copy.deepcopy(model).train()
+
+
 def test_nothing_that_was_looked_at_is_kept_alive():
     class Dense(nn.ModuleDict):
         def forward(self, x):

@@ -93,8 +93,13 @@ class Patch:
 
     def train_module(self, *args: Any, **kwargs: Any) -> Any:
         """A model's own `train` may reset its layers' forwards, as transformers' does."""
-        result = type(self.module()).train(self.module(), *args, **kwargs)
-        for patch in filter(None, map(patch_of, self.module().modules())):
+        if (module := self.module()) is None:
+            raise ReferenceError(
+                "a patched model was deleted before its `train` ran, as in `load().train()`: "
+                "assign the model to a name first"
+            )
+        result = type(module).train(module, *args, **kwargs)
+        for patch in filter(None, map(patch_of, module.modules())):
             patch.put_in_place()
         return result
 
