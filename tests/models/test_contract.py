@@ -343,3 +343,11 @@ def test_recompute_takes_a_write_to_a_view_that_was_made_without_gradients():
     with torch.no_grad():
         got = torch.compile(function, backend="warpnorm", options={"recompute": True})(x)
     torch.testing.assert_close(got, F.silu(torch.full((3,), 2.0)))
+
+
+def test_a_rolled_tensor_keeps_the_format_that_its_fake_lacks():
+    def turned(x):
+        return x.roll(2, -1) * x[0, 0].sin() + x * x[0, 0].cos()
+
+    x = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    assert torch.compile(turned, backend="warpnorm")(x).stride() == turned(x).stride()

@@ -121,6 +121,11 @@ def test_patch_fuses_normalize_at_every_width_and_keeps_its_floor():
             torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
 
 
+def test_a_patched_normalize_returns_no_view_under_the_backend():
+    warpnorm.patch(module := leaf(lambda m, x: F.normalize(x, dim=-1)))
+    assert compiled(module)(torch.randn(2, 3, 4, 5).transpose(1, 2))._base is None
+
+
 def test_normalize_stays_where_torch_rounds_its_eps_to_zero(log):
     assert compiled(lambda x: F.normalize(x, dim=-1))(torch.zeros(2, 4).half()).isnan().all()
     assert "normalize: it has an eps that is too small for torch.float16" in log()

@@ -128,6 +128,15 @@ def test_what_is_left_has_a_reason_and_fixes_no_size(function, reason, log):
         fused(*operands(tokens=7))
 
 
+def test_a_rotation_of_single_columns_reads_its_angles_by_row():
+    def function(x, cos, sin):
+        a, b = x[..., :2].unbind(-1)
+        return torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+
+    x, cos, sin = operands()
+    assert_same(function, compiled(function), x, cos[..., 0], sin[..., 0])
+
+
 def test_code_that_rounds_before_it_turns_still_rounds():
     def function(x, cos, sin):
         return turned(x.bfloat16(), cos, sin)

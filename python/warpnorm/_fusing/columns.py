@@ -229,9 +229,10 @@ class _Walk:
 
     def _dim(self, node: Node, dim: Any) -> int:
         """A dimension of the node, as one of its row's."""
-        if not isinstance(dim, int) or dim % example(node).ndim < self.rank:
+        ndim = example(node).ndim
+        if not (isinstance(dim, int) and ndim and dim % ndim >= self.rank):
             raise Unsupported
-        return dim % example(node).ndim - self.rank
+        return dim % ndim - self.rank
 
     def _view(self, node: Node, source: Any) -> Row:
         """Whatever the spelling, a view's strides say which values it holds."""
@@ -279,9 +280,9 @@ class _Walk:
         row = self._spread(node, own)
         if not isinstance(factor, Node):
             return _signed(row, factor)
-        if factor in self.rows or not is_ordinary(example(factor)):
-            raise Unsupported
         table = Table(factor, example(node).ndim - self.rank)
+        if not table.dims or factor in self.rows or not is_ordinary(example(factor)):
+            raise Unsupported
         places = self._broadcast(node, factor)
         if is_float_tensor(node) and is_float_tensor(factor):
             return [_times(terms, table, place) for terms, place in zip(row, places, strict=True)]

@@ -59,7 +59,10 @@ def doubt_strides(graph: Graph) -> None:
         else:
             is_expanded = any(map(_is_expanded, tensors_of(op and op.input)))
             usual = (lies_in_order(x, or_channels_last=not is_expanded) for x in results)
-            notes(node).has_doubtful_strides = not all(usual)
+            # On a CPU, `roll` keeps a channels-last format, and its fake does not.
+            rolled = tensors_of(op.input) if op and op.name == "roll" else []
+            may_keep = any(x.ndim > 3 and memory_order(x)[-1] != x.ndim - 1 for x in rolled)
+            notes(node).has_doubtful_strides = may_keep or not all(usual)
 
 
 def _is_expanded(tensor: Tensor) -> bool:
@@ -116,7 +119,7 @@ def _as_view(tensor: Tensor) -> Tensor:
 def _is_only_view_of_a_result(node: Any) -> bool:
     """Whether it comes from a fused op's first result, which nothing else reads."""
     op = op_of(node)
-    while op and op.name in ("permute", "contiguous", "alias"):
+    while op and op.name in ("permute", "movedim", "contiguous", "alias"):
         if not only_reader(op.input):
             return False
         op = op_of(node := op.input)

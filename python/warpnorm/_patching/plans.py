@@ -66,7 +66,7 @@ def run(module, args, kwargs, token_type=Tensor):
 # Only with one of these can a formula be a norm at one width, and none at another.
 _COUNTING = {"sum", "norm", "vector_norm", "normalize", "size", "numel"}
 # On one token of up to so many values, torch's op is quicker than the fused one with its guards.
-_QUICKER_ON_A_TOKEN = {"silu": 2048, "layer_norm": 8192}
+_QUICKER_ON_A_TOKEN = {"silu": 2048, "layer_norm": 8192, "normalize": 8192}
 _QUICKER_ON_A_TOKEN |= {"group_norm": sys.maxsize, "batch_norm": sys.maxsize}
 
 

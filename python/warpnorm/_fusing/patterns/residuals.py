@@ -73,7 +73,8 @@ def _after_add(norm: Node, input: Node, residual: Node) -> Fusion | None:
     fusion = Fusion(AFTER_ADD[norm.target], {}, [norm, summed])
     if (add := _sum_before(norm)) is not summed:  # As in `(h.float() + branch).type_as(h)`.
         fusion.steps.append(add)
-        residual = uncast(residual, fusion.bypassed)
+        if example(add).dtype != example(summed).dtype:
+            residual = uncast(residual, fusion.bypassed)
     in_play: list[torch.dtype] = [
         example(each).dtype for each in (norm, *norm.all_input_nodes) if is_float_tensor(each)
     ]

@@ -99,8 +99,10 @@ def _call(
         return functional.rotary, {"cos": _flat(cos), "sin": _flat(sin)}
     if example(mixture.root).requires_grad and any(example(x.node).requires_grad for x in tables):
         raise Declined("has tables that need a gradient, and would be kept in a second layout")
+    # Only its casts can pay for the tables, and not for one token or one head.
     casts = any(example(node).dtype in HALVES for node in (mixture.input, mixture.root))
-    if example(cos.node).is_complex() and not casts:
+    is_thin = 1 in map(hint, example(mixture.input).shape[1:])
+    if example(cos.node).is_complex() and (is_thin or not casts):
         raise Declined("is one complex product already")
     flat = {table: _flat(table) for table in tables}
     pieces = {

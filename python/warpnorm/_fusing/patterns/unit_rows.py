@@ -11,6 +11,7 @@ from warpnorm._fusing.fusion import Declined, Fusion
 from warpnorm._fusing.operands import number, only_reader, scaling, unclamp
 from warpnorm._fusing.spellings import bind, op_of, works_in_place
 from warpnorm._fusing.values import example, is_float_tensor, is_guess, memory_order, same_sizes
+from warpnorm._ops.stock import cast
 
 
 def unit_rows(node: Node) -> Fusion | None:
@@ -90,4 +91,4 @@ def normalize(input: Tensor, weight: Tensor | None, gain: float, eps: float) -> 
         weight = weight.to(wide) * (gain / width**0.5)
     channels, floor = input.movedim(-1, 1), eps**2 / width
     normed = functional.channels_first_rms_norm(channels, weight, floor, eps_is_floor=True)
-    return normed.movedim(1, -1).to(input.dtype)
+    return cast(normed.movedim(1, -1), input.dtype)  # Autocast may have widened it.
