@@ -148,11 +148,13 @@ def test_all_of_a_model_is_fused_but_sums_that_no_norm_follows(make):
 @pytest.mark.parametrize("make", [dit, flux])
 def test_patching_first_loses_no_fusion_across_modules(make):
     model, inputs = make()
-    reports = [warpnorm.explain(model, *inputs)]
+    alone = warpnorm.explain(model, *inputs).fused
     warpnorm.patch(model)
-    reports.append(warpnorm.explain(model, *inputs))
-    alone, patched = ({k: x for k, x in each.fused.items() if "norm" in k} for each in reports)
-    assert patched == alone
+    patched = warpnorm.explain(model, *inputs).fused
+    # An adaptive norm's child, `norm`, is not called once its parent is patched.
+    names = [name for name in alone if "norm" in name and not name.endswith(".norm")]
+    norms = [[each[name].split(" and ")[-1] for name in names] for each in (patched, alone)]
+    assert norms[0] == norms[1]
 
 
 @pytest.mark.parametrize(

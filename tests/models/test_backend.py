@@ -74,7 +74,11 @@ LANGUAGE_MODELS = {
     ),
     "Gemma 3": (
         lambda: transformer("Gemma3TextModel", **DECODER, head_dim=8),
-        ["4 x (add_rms_norm, 1 + weight)", "4 x (rotary_rms_norm, 1 + weight)", "2 x (gated gelu_tanh)"],
+        [
+            "4 x (add_rms_norm, 1 + weight)",
+            "4 x (rotary_rms_norm, 1 + weight)",
+            "2 x (gated gelu_tanh)",
+        ],
     ),
     "Phi-3": (
         lambda: transformer("Phi3Model", **DECODER, pad_token_id=0),
