@@ -15,7 +15,7 @@ RotaryPlan plan_couples(const RotaryArguments& args, int64_t rows, int block) {
   const Packing packing =
       widest_packing(args, std::gcd(args.width, args.angles / 2), /*columns_too=*/true);
   // The tiles are planned for one pack of each couple.
-  const int64_t columns = ceil_div(args.width, 2 * packing.size) * packing.size;
+  const int64_t columns = ceil_div(args.width, int64_t{2} * packing.size) * packing.size;
   const Rows& input = args.reads[kInput];
   RotaryPlan plan{plan_tiles(rows, columns, packing, kTileCouples, kBlockThreads,
                              std::min(block, kBlockThreads)),

@@ -140,7 +140,7 @@ Tensor turned(const Tensor& x, Form form) {
 
 // What a call turns: its input, or the norm of it.
 Tensor before_turning(const Call& call, const auto& at) {
-  const Tensor x = at.read(Input{});
+  Tensor x = at.read(Input{});
   if (call.step == kStep<Rotary>) return x;
   return RotaryNorm::finish(at, plain::normalise(x, -1, /*centered=*/false, call.eps).xhat);
 }
