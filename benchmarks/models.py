@@ -94,7 +94,8 @@ def line(result: ModelResult) -> str:
 def measure(options: argparse.Namespace) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    machine = describe(options.device, peers=[]) | {"cold_cache": not options.warm_cache}
+    machine = describe(options.device, peers=[])
+    machine["cold_cache"] = not options.warm_cache
     machine["versions"]["transformers"] = transformers.__version__
     print(
         f"{machine['hardware']}, {machine['instruction_set']}, {machine['threads']} threads, "
@@ -104,7 +105,7 @@ def measure(options: argparse.Namespace) -> None:
     if options.one_token:
         results = one_token.rows(options.device, options.seconds, options.patience)
     elif options.peaks:
-        from harness import peaks
+        from harness import peaks  # Only this run needs peft.
 
         results = peaks.rows(options.device)
     else:

@@ -24,8 +24,8 @@ from .phases import peak_bytes
 
 TOKENS = 1024
 
-_SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-_SHAPE += ("num_attention_heads", "num_key_value_heads", "head_dim")  # type: ignore[assignment]
+_SHAPE = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+_SHAPE += ["num_attention_heads", "num_key_value_heads", "head_dim"]
 
 
 def _config(kind: str, *shape: int, **rest: Any) -> Any:
@@ -82,14 +82,19 @@ def build(config: Any, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 
 
-def step_peak(base: Any, setting: Setting, options: dict[str, bool] | None, tokens: int) -> int:
+def step_peak(base: Any, setting: Setting, options: dict[str, Any] | None, tokens: int) -> int:
     """On a copy that shares the weights' memory. `options` are `patch`'s, or None for stock."""
     model = copy.deepcopy(base, {id(x): torch.nn.Parameter(x.detach()) for x in base.parameters()})
     if setting.checkpoints:
         model.activation_checkpointing_enable()
     if setting.lora_dropout is not None:
-        lora = {"r": 16, "target_modules": "all-linear", "lora_dropout": setting.lora_dropout}
-        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=16,
+            target_modules="all-linear",
+            lora_dropout=setting.lora_dropout,
+        )
+        model = peft.get_peft_model(model, lora)
     if options is not None:
         warpnorm.patch(model, **options)
     ids = torch.randint(base.config.vocab_size, (1, tokens), device=base.device)

@@ -91,11 +91,11 @@ def fuse(
             for pattern in patterns.FORMULAS
         ):
             pass
-    for pattern in (each for each in patterns.MIXTURES if each not in skipped):
+    for of_mixture in (each for each in patterns.MIXTURES if each not in skipped):
         for node in graph.nodes:
             while found := mixtures(node):
                 notes(found[-1].root).stands_for = ROTARY_EMBEDDING
-                if not any(attempt(pattern, each, each.steps) for each in found):
+                if not any(attempt(of_mixture, each, each.steps) for each in found):
                     break
     for pattern in patterns.CALLS:
         for node in list(graph.nodes):

@@ -143,7 +143,7 @@ class Logits:
             return None
         gap = index.index(...) if ... in index else len(index)
         before, after = index[:gap], index[gap + 1 :]
-        *rows, classes = *before, *[slice(None)] * (rank - len(before) - len(after)), *after
+        *rows, classes = before + [slice(None)] * (rank - len(before) - len(after)) + after
         if type(classes) is not slice:
             return None
         if self.weight is None:

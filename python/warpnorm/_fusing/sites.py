@@ -94,7 +94,7 @@ def _as_torchs_norm(node: Node) -> Op | None:
     given = node.kwargs
     if notes(node).is_from_pattern or given.get("weight_offset"):
         return None
-    options = {key: given[key] for key in ("weight", "bias", "eps") if key in given}
+    options = {key: value for key, value in given.items() if key in ("weight", "bias", "eps")}
     name = "layer_norm" if node.target is functional.layer_norm else "rms_norm"
     return Op(name, (given["input"], given["normalized_shape"]), options, False)
 

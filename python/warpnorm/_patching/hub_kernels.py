@@ -25,6 +25,6 @@ def kernel_of(module: nn.Module) -> Callable[..., Any] | None:
     if not (is_kernelized(module) and type(forward) is MethodType and forward.__self__ is module):
         return None
     function = forward.__func__
-    *_, owner, name = "", *getattr(function, "__qualname__", "").split(".")
-    is_a_layers = name == "forward" and owner.isidentifier()
+    owner, _, name = getattr(function, "__qualname__", "").rpartition(".")
+    is_a_layers = name == "forward" and owner.rpartition(".")[2].isidentifier()
     return function if is_a_layers and not hasattr(function, "__wrapped__") else None

@@ -66,13 +66,14 @@ def find_dropped(tensor: Tensor, recipes: Recipes) -> Saved | None:
             return with_strides(value, strides)
 
     source = _checked_now(make, base) if base.is_cpu else _checked_later(make, base)
-    return source and view_of(tensor, source, guarded=True)
+    return view_of(tensor, source, guarded=True) if source else None
 
 
 def _way_to(tensor: Tensor, recipes: Recipes) -> tuple[Callable[[], Tensor], list[Step]] | None:
     """What gives the dropout's input, or a tensor before it, and the steps from there."""
     node: Any = tensor.grad_fn
-    output_nr, steps, drops = tensor.output_nr, [], False
+    steps: list[Step] = []
+    output_nr, drops = tensor.output_nr, False
     while node is not None:
         if drops and (origin := _origin(node, output_nr, recipes)):
             return origin, steps[::-1]
@@ -92,7 +93,7 @@ def _origin(node: Any, output_nr: int, recipes: Recipes) -> Callable[[], Tensor]
         return source
     name = "output" if node.name().startswith("ScaledDotProduct") else "result"
     slot = _own_slot(node, name) if output_nr == 0 else None
-    return slot and slot.saved.load
+    return slot.saved.load if slot else None
 
 
 def _own_slot(node: Any, name: str) -> Slot | None:

@@ -70,7 +70,7 @@ def _chain(node: Node, past_readers: bool = False) -> list[Node]:
 
     That value has other readers only if `past_readers`.
     """
-    value = given.input if (given := _loss_at(node)) else None
+    value: Any = given.input if (given := _loss_at(node)) else None
     chain: list[Node] = []
     while is_float_tensor(value) and example(value).ndim > 1:
         is_shared = sum(not _asks_size(user) for user in value.users) > 1

@@ -63,20 +63,20 @@ class Deferred(Tensor):
     """`scope` adds a `__torch_function__`. Here is what serves the callers that pass that by."""
 
     recipe: Recipe
-    real: Tensor | None = None  # Of the husk that `make` leaves, which C++ may still hold.
+    successor: Tensor | None = None  # Of the husk that `make` leaves, which C++ may still hold.
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def value(x: Any) -> Any:
             if not isinstance(x, Deferred):
                 return x
-            if x.real is not None:
-                return x.real
+            if x.successor is not None:
+                return x.successor
             x.recipe.check()
             return _replay(x.recipe.steps, x.recipe.source, _operands(x.recipe.steps))
 
         written = (x for x, each in zip(args, parameters_of(func), strict=False) if each.is_write)
-        if any(isinstance(x, Deferred) and x.real is None for x in written):
+        if any(isinstance(x, Deferred) and x.successor is None for x in written):
             raise RuntimeError(
                 f"{func} cannot write, from outside Python, to logits that patch has put off: "
                 "clone them first, or exclude the model's head"
@@ -114,7 +114,7 @@ def make(stand_in: Deferred) -> None:
             recipe.made_any.append(True)
     del stand_in.recipe
     trade_places(stand_in, real)
-    real.real = stand_in  # type: ignore[attr-defined]
+    real.successor = stand_in  # type: ignore[attr-defined]
 
 
 def _operands(steps: tuple[Step, ...]) -> list[Tensor]:
@@ -137,7 +137,7 @@ class _Replayed(Function):
         return tensor_without_memory(cls, layout, inputs[0].device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in ctx.inputs]  # Or their hooks would run twice.
             value = _replay(ctx.steps, inputs[0], inputs[1:])
@@ -179,7 +179,7 @@ class _Shell(Function):
         return input.new_empty_strided(layout.shape, [0] * layout.ndim, dtype=layout.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         return None if grad is None else grad.reshape(ctx.shape), None
 
 
@@ -191,5 +191,5 @@ class _Fork(Function):
         return rows.view_as(rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         return (None, grad, None) if ctx.made_any else (grad, None, None)

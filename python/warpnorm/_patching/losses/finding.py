@@ -60,14 +60,14 @@ def _layers(parent: nn.Module, is_bare: bool) -> Iterator[Head | None]:
 
 def holds_compiled_function(owner: nn.Module) -> bool:
     """Such as a compiled loss, whose graph a watched tensor would break."""
-    names = _read(type(owner).forward, type(owner))[1] - {"forward"}
+    names = _read_forward(owner)[1] - {"forward"}
     held = (value for name, value in vars(owner).items() if name in names)
     return any(type(value) is FunctionType and is_compiled_function(value) for value in held)
 
 
 def computes_loss(module: nn.Module) -> bool:
     """Whether its forward may call `F.cross_entropy`, itself or by a function or loss module."""
-    found, names = _read(type(module).forward, type(module))
+    found, names = _read_forward(module)
     held = [table[name] for table in tables_of(module) for name in names & table.keys()]
     return found or any(map(_is_loss, held))
 
@@ -80,10 +80,16 @@ def _is_loss(value: Any) -> bool:
     return isinstance(value, FunctionType) and _read(value, object)[0]
 
 
+def _read_forward(module: Any) -> tuple[bool, frozenset[str]]:
+    return _read(type(module).forward, module.__class__)
+
+
 @cache
 def _read(function: Any, cls: type) -> tuple[bool, frozenset[str]]:
     """Whether the code that it may reach mentions the loss, and the names that it mentions."""
-    values, seen, names = [function], set(), set()
+    values = [function]
+    seen: set[Any] = set()
+    names: set[str] = set()
     for _ in range(_DEPTH):
         is_held = any(x is F.cross_entropy or x is nn.CrossEntropyLoss for x in values)
         if is_held or names & {"cross_entropy", "CrossEntropyLoss"}:

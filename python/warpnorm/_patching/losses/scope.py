@@ -61,8 +61,8 @@ class Watched(Tensor):
 class StandIn(Watched, Deferred):
     # In `x.view(-1, x.size(-1))` a graph breaks with `x.view` on the stack. Dynamo would compile
     # anew for each built-in method that is bound to a new tensor.
-    view = never_compiled(lambda *args, **kwargs: Tensor.view(*args, **kwargs))
-    reshape = never_compiled(lambda *args, **kwargs: Tensor.reshape(*args, **kwargs))
+    view: Any = never_compiled(lambda *args, **kwargs: Tensor.view(*args, **kwargs))
+    reshape: Any = never_compiled(lambda *args, **kwargs: Tensor.reshape(*args, **kwargs))
 
 
 class _Origin(NamedTuple):
@@ -90,13 +90,14 @@ def _intercept(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     op = op_for(function, args, kwargs)
     origin = _origins.get(op.input) if op.name and isinstance(op.input, Tensor) else None
-    is_followed = origin and origin.scope.is_in_force()
-    if is_followed and (result := origin.scope.take(function, op, origin)) is not None:
-        return result
+    if origin and origin.scope.is_in_force():
+        result = origin.scope.take(function, op, origin)
+        if result is not None:
+            return result
 
     ours = [x for x in tensors_in((args, kwargs)) if isinstance(x, Watched)]
-    if any(isinstance(x, StandIn) and x.real is not None for x in ours):
-        args, kwargs = map_aggregate((args, kwargs), _past_husk)  # type: ignore[misc]
+    if any(isinstance(x, StandIn) and x.successor is not None for x in ours):
+        args, kwargs = map_aggregate((args, kwargs), _past_husk)
         return function(*args, **kwargs)
     for tensor in ours:
         if isinstance(tensor, StandIn):
@@ -109,8 +110,8 @@ def _intercept(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ours = [x for x in ours if x in _origins and _origins[x].scope.is_open]
         for tensor in ours:
             tensor.__class__ = Watched
-    if ours and (origin := _origins[ours[0]]).scope.is_in_force():
-        origin.scope.follow(op, ours[0], result)
+    if ours and (scope := _origins[ours[0]].scope).is_in_force():
+        scope.follow(op, ours[0], result)
     return result
 
 
@@ -125,7 +126,7 @@ def plain(value: Any) -> Any:
 
 
 def _past_husk(value: Any) -> Any:
-    return value.real if isinstance(value, StandIn) and value.real is not None else value
+    return value.successor if isinstance(value, StandIn) and value.successor is not None else value
 
 
 def _context() -> Any:
