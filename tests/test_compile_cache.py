@@ -7,7 +7,8 @@ from torch._inductor import config
 from torch._inductor.utils import fresh_cache
 
 import warpnorm
-from warpnorm import _native, _torch_internals
+from warpnorm import _native
+from warpnorm._torch_internals import inductor
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -42,7 +43,7 @@ def is_served():
 )
 def test_another_build_is_not_served(is_served, monkeypatch, function, settings):
     assert [is_served(function, **settings) for _ in range(2)] == [False, True]
-    monkeypatch.setattr(_torch_internals, "fingerprint", lambda: "another build")
+    monkeypatch.setattr(inductor, "fingerprint", lambda: "another build")
     assert not is_served(function, **settings)
 
 

@@ -1,4 +1,4 @@
-"""warpnorm leans on torch's private names in one file only."""
+"""warpnorm leans on torch's private names in one package only."""
 
 import ast
 import re
@@ -26,11 +26,14 @@ def private_names(tree):
     return {name for name in used if re.match("_[a-zA-Z]", name)}, defined
 
 
-def test_only_one_file_uses_torchs_private_names():
+def test_only_one_package_uses_torchs_private_names():
     found = {
         str(path.relative_to(PACKAGE)): private_names(ast.parse(path.read_text()))
         for path in PACKAGE.rglob("*.py")
     }
-    assert "_schema" in found.pop("_torch_internals.py")[0]
+    assert "_schema" in found["_torch_internals/ops.py"][0]
+    found = {
+        name: names for name, names in found.items() if not name.startswith("_torch_internals/")
+    }
     own = PYTHONS_OWN.union(["_warpnorm"], *(defined for _, defined in found.values()))
     assert {name: used - own for name, (used, _) in found.items() if used - own} == {}

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from warpnorm._torch_internals import never_compiled, parameters_of
+from warpnorm._torch_internals.dynamo import never_compiled
+from warpnorm._torch_internals.ops import parameters_of
 
 Arguments = dict[str, Any]
 Layout = Sequence[Placement]  # One placement for each dimension of the mesh.

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from warpnorm._torch_internals import key_compile_caches, never_compiled
+from warpnorm._torch_internals.dynamo import never_compiled
+from warpnorm._torch_internals.inductor import key_compile_caches
 
 _library = torch.library.Library("warpnorm", "FRAGMENT")
 

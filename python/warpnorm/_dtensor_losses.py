@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from warpnorm._dtensor import Layout, distributed, local_part, named, on_meta
-from warpnorm._torch_internals import never_compiled
+from warpnorm._torch_internals.dynamo import never_compiled
 
 # For each result of each op, whether it has a part for each row if it is no scalar. The rest are
 # sums over the rows.

@@ -3,7 +3,7 @@
 from torch import nn
 
 from warpnorm._patching.survey import obstacle, typical_plan
-from warpnorm._torch_internals import AnyBatchNorm, AnyInstanceNorm
+from warpnorm._torch_internals.modules import AnyBatchNorm, AnyInstanceNorm
 
 CHANNEL_NORMS = (nn.GroupNorm, AnyBatchNorm, AnyInstanceNorm)
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from warpnorm._torch_internals import FakeTensor, parameters_of
+from warpnorm._torch_internals.ops import parameters_of
+from warpnorm._torch_internals.tracing import FakeTensor
 
 ORDINARY_TYPES = (Tensor, nn.Parameter, FakeTensor)  # torch.export traces with the last.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

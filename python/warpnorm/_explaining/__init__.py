@@ -14,7 +14,7 @@ from warpnorm._explaining.parameters import parameters_kept
 from warpnorm._explaining.report import ExplainReport, report_on
 from warpnorm._explaining.run import Run
 from warpnorm._folding.untouched import untouched
-from warpnorm._torch_internals import fresh_dynamo
+from warpnorm._torch_internals.dynamo import fresh_dynamo
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> ExplainReport:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from warpnorm._tensors import memory_of, written_by
-from warpnorm._torch_internals import HigherOrderOperator, TorchDispatchMode
+from warpnorm._torch_internals.ops import HigherOrderOperator, TorchDispatchMode
 
 
 @contextmanager

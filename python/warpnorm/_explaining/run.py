@@ -17,7 +17,7 @@ from warpnorm._fusing.labels import WHY_UNFUSED, describe
 from warpnorm._fusing.notes import notes
 from warpnorm._fusing.patterns.channels import end_block
 from warpnorm._fusing.spellings import is_fused, op_of
-from warpnorm._torch_internals import module_ids_of, modules_being_called
+from warpnorm._torch_internals.dynamo import module_ids_of, modules_being_called
 
 
 class Run:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from warpnorm._folding.norms import Norm, is_ordinary_parameter
 from warpnorm._folding.readers import Product, Readers
 from warpnorm._tensors import memory_of
-from warpnorm._torch_internals import tables_of
+from warpnorm._torch_internals.modules import tables_of
 
 
 class CannotFold(Exception):

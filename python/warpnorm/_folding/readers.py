@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from warpnorm._folding.norms import Norm
 from warpnorm._tensors import memory_of, tensors_in, written_by
-from warpnorm._torch_internals import TorchDispatchMode, to_copy
+from warpnorm._torch_internals.ops import TorchDispatchMode, to_copy
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, to_copy)

@@ -13,7 +13,8 @@ from warpnorm._folding.readers import Exports, Readers
 from warpnorm._folding.untouched import untouched
 from warpnorm._norms import is_norm
 from warpnorm._tensors import tensors_in
-from warpnorm._torch_internals import forward_hooks, whole_composites
+from warpnorm._torch_internals.modules import forward_hooks
+from warpnorm._torch_internals.ops import whole_composites
 
 
 def run_once(model: nn.Module, args: Any, kwargs: Any) -> tuple[list[Norm], Readers]:

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from warpnorm._torch_internals import tables_of
+from warpnorm._torch_internals.modules import tables_of
 
 
 @contextmanager

@@ -21,14 +21,9 @@ from warpnorm._fusing.overwriting import overwrite_dead_inputs
 from warpnorm._fusing.patterns import LOSSES, channels, residuals
 from warpnorm._fusing.spellings import is_fused
 from warpnorm._fusing.values import example, symbols_in, tensors_of
-from warpnorm._torch_internals import (
-    adjust_dynamo_for,
-    allow_caching,
-    base_of,
-    checkpoint_context,
-    compile_with_inductor,
-    marked_dims,
-)
+from warpnorm._torch_internals.autograd import base_of
+from warpnorm._torch_internals.dynamo import adjust_dynamo_for, checkpoint_context, marked_dims
+from warpnorm._torch_internals.inductor import allow_caching, compile_with_inductor
 
 log = logging.getLogger("warpnorm")
 adjust_dynamo_for("warpnorm")  # So nothing imports this file before it is to compile.

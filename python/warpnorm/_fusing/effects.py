@@ -9,7 +9,8 @@ from torch.fx import Node
 from warpnorm._fusing.fusion import nodes_in
 from warpnorm._fusing.spellings import channel_norm_arguments, is_fused, op_of, schemas_of, spelling
 from warpnorm._fusing.values import example, tensors_of
-from warpnorm._torch_internals import log_api_usage, version_of
+from warpnorm._torch_internals.autograd import version_of
+from warpnorm._torch_internals.dynamo import log_api_usage
 
 STATISTICS = ("running_mean", "running_var")
 

@@ -20,12 +20,8 @@ from warpnorm._fusing.spellings import is_fused, op_of
 from warpnorm._fusing.values import example, hint, memory_order, tensors_of
 from warpnorm._ops.kinds import KINDS
 from warpnorm._ops.record import OPS
-from warpnorm._torch_internals import (
-    allow_caching,
-    inductor_setting,
-    nodes_of_current_module,
-    settings_if_inductor,
-)
+from warpnorm._torch_internals.dynamo import nodes_of_current_module
+from warpnorm._torch_internals.inductor import allow_caching, inductor_setting, settings_if_inductor
 
 Settings = dict[str, Any]  # Inductor's, where they differ from the process's.
 

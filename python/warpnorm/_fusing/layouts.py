@@ -26,7 +26,8 @@ from warpnorm._fusing.values import (
     storages_of,
     tensors_of,
 )
-from warpnorm._torch_internals import as_no_view, base_of, compiling_here
+from warpnorm._torch_internals.autograd import as_no_view, base_of
+from warpnorm._torch_internals.tracing import compiling_here
 
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
 _LIKE_THEIR_OPERAND = {*ELEMENTWISE, *RESHAPES, "cast", "clone", "dropout", "normalize", "rms_norm"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from warpnorm._torch_internals import inductor_option_names, inductor_settings
+from warpnorm._torch_internals.inductor import inductor_option_names, inductor_settings
 
 _OWN = ("inductor", "recompute", "dropout")
 

@@ -23,7 +23,7 @@ from warpnorm._fusing.values import example, is_float_tensor, tensors_of
 from warpnorm._ops.record import OPS
 from warpnorm._recomputing import open_scopes
 from warpnorm._tensors import is_ordinary
-from warpnorm._torch_internals import parameters_of
+from warpnorm._torch_internals.ops import parameters_of
 
 # Below this, a call through `torch.ops` costs more than the memory that it spares.
 FEWEST_ELEMENTS = 2**15

@@ -21,7 +21,7 @@ from warpnorm._fusing.values import (
     same_shape,
 )
 from warpnorm._ops.kinds import GELU_KINDS, KINDS
-from warpnorm._torch_internals import parameters_of
+from warpnorm._torch_internals.ops import parameters_of
 
 _KEEP_SHAPE = {*ELEMENTWISE, "cast", "batch_norm", "group_norm", "instance_norm"} - {"getitem"}
 

@@ -31,7 +31,7 @@ from warpnorm._fusing.values import (
     tensors_of,
     widens,
 )
-from warpnorm._torch_internals import fake_errors_unlogged
+from warpnorm._torch_internals.tracing import fake_errors_unlogged
 
 # Ops that can go when nothing reads them any more.
 _REMOVABLE = {"cast", "add", "sub", "mul", "floordiv", "neg", "size", "getattr", "getitem"}

@@ -27,7 +27,8 @@ from warpnorm._fusing.spellings import bind, is_fused, op_of, works_in_place
 from warpnorm._fusing.values import HALVES, example, lies_in_order, storages_of, tensors_of
 from warpnorm._ops.kinds import KINDS, TORCH_KINDS
 from warpnorm._ops.record import OPS
-from warpnorm._torch_internals import compiling_here, copy_on_write
+from warpnorm._torch_internals.tensors import copy_on_write
+from warpnorm._torch_internals.tracing import compiling_here
 
 _FACTORS = ("branch_scale", "cos", "sin")  # They multiply the input, and may need no gradient.
 # The operands that change from call to call. An optimiser's step is refused by every other layer.

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from warpnorm import functional
 from warpnorm._fusing.notes import notes
-from warpnorm._torch_internals import native_pad, parameters_of
+from warpnorm._torch_internals.ops import native_pad, parameters_of
 
 # A function counts only if it is the very one that such a namespace holds.
 _NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg, torch.Tensor, operator)

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from warpnorm._fusing.notes import notes
 from warpnorm._tensors import is_ordinary, tensors_in
-from warpnorm._torch_internals import FakeTensor
+from warpnorm._torch_internals.tracing import FakeTensor
 
 HALVES = (torch.bfloat16, torch.float16)
 _FAMILIES = (*({torch.float32, half} for half in HALVES), {torch.float64})

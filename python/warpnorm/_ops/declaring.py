@@ -22,7 +22,8 @@ from torch.overrides import has_torch_function_variadic as is_overridden
 from warpnorm._native import bindings
 from warpnorm._ops.record import OPS, Function, OpInfo
 from warpnorm._recomputing import open_scopes, recording
-from warpnorm._torch_internals import compiling_here, override_when
+from warpnorm._torch_internals.ops import override_when
+from warpnorm._torch_internals.tracing import compiling_here
 
 # Like the bindings, these hold each op as a function of all its arguments by position.
 _TORCH_OPS, _STOCK = SimpleNamespace(), SimpleNamespace()

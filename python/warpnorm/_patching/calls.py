@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from warpnorm._fusing.values import inverse
 from warpnorm._tensors import ORDINARY_TYPES, is_ordinary
-from warpnorm._torch_internals import is_any_autocast_enabled
+from warpnorm._torch_internals.ops import is_any_autocast_enabled
 
 # Even, so that they can be halved, and otherwise unlike each other and any real width.
 MADE_UP_SIZES = [2 * prime for prime in (419, 421, 431, 433, 439, 443)]

@@ -29,7 +29,9 @@ from warpnorm._fusing.values import example, is_float_tensor, is_guess, same_sha
 from warpnorm._patching.bytecode import Refusal
 from warpnorm._patching.source import function_of, invoke
 from warpnorm._tensors import is_ordinary
-from warpnorm._torch_internals import compiling_here, has_hooks, innermost_saved_tensors_hooks
+from warpnorm._torch_internals.autograd import innermost_saved_tensors_hooks
+from warpnorm._torch_internals.modules import has_hooks
+from warpnorm._torch_internals.tracing import compiling_here
 
 _ACROSS = 'spans several modules, which model.compile(backend="warpnorm") can fuse'
 

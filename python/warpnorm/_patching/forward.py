@@ -25,12 +25,9 @@ from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.hub_kernels import is_kernelized, kernel_of
 from warpnorm._patching.losses import Role
 from warpnorm._patching.plans import Plan, known_plan, plan_for
-from warpnorm._torch_internals import (
-    REPLICATE,
-    constant_when_compiled,
-    is_in_backward,
-    while_compiling,
-)
+from warpnorm._torch_internals.autograd import is_in_backward
+from warpnorm._torch_internals.dynamo import constant_when_compiled, while_compiling
+from warpnorm._torch_internals.modules import REPLICATE
 
 # A trace takes milliseconds. After this many, a module gets one only for every so many calls.
 _PATIENCE = 64

@@ -32,7 +32,8 @@ from torch.fx import Node
 from warpnorm._fusing.values import example
 from warpnorm._patching.bytecode import Frame, Refusal
 from warpnorm._patching.recorder import Recorder, Shape, tensor_ops
-from warpnorm._torch_internals import assert_that, attribute_source
+from warpnorm._torch_internals.modules import attribute_source
+from warpnorm._torch_internals.ops import assert_that
 
 _UNIQUE = (type(None), type(...), bool, torch.dtype, torch.memory_format, torch.layout)
 _SCALARS = (*_UNIQUE, int, float, str, range, torch.device, torch.finfo)

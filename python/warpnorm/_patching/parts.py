@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from warpnorm._torch_internals import children_of
+from warpnorm._torch_internals.modules import children_of
 
 
 class _Holder(nn.Module):

@@ -38,11 +38,8 @@ from warpnorm._patching.language import Language
 from warpnorm._patching.recorder import NeedsSizes, Recorder, as_argument, needing_grad
 from warpnorm._patching.source import invoke, statements
 from warpnorm._recomputing import saving_unseen
-from warpnorm._torch_internals import (
-    fake_errors_unlogged,
-    innermost_saved_tensors_hooks,
-    on_fake_tensors_only,
-)
+from warpnorm._torch_internals.autograd import innermost_saved_tensors_hooks
+from warpnorm._torch_internals.tracing import fake_errors_unlogged, on_fake_tensors_only
 
 _SOURCE = """
 def fits(module):

@@ -26,7 +26,8 @@ from warpnorm._patching.calls import autocast_dtype
 from warpnorm._patching.children import changed_by_a_hook, is_left_alone
 from warpnorm._patching.source import Names, invoke
 from warpnorm._tensors import is_ordinary
-from warpnorm._torch_internals import attribute_source, weight_norm
+from warpnorm._torch_internals.modules import attribute_source
+from warpnorm._torch_internals.ops import weight_norm
 
 # What the guards of a call fix about each tensor.
 _PROPERTIES = {"dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_nested", "is_sparse"}

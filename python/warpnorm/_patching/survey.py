@@ -20,7 +20,7 @@ from warpnorm._patching.calls import typical_call
 from warpnorm._patching.children import is_wrapped
 from warpnorm._patching.hub_kernels import kernel_of
 from warpnorm._patching.plans import Plan, plan_for
-from warpnorm._torch_internals import children_of
+from warpnorm._torch_internals.modules import children_of
 
 _ORDERS = ((0, 1, 2), (0, 1, 2, 3), (0, 2, 3, 1), (0, 1, 2, 3, 4))
 

@@ -22,16 +22,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 from warpnorm._recomputing.replays import Recording
 from warpnorm._recomputing.saved import Saved, keep
 from warpnorm._recomputing.scope import Scope
-from warpnorm._torch_internals import (
+from warpnorm._torch_internals.autograd import (
     allows_saved_tensors_hooks,
-    compiling_here,
     innermost_saved_tensors_hooks,
     lift_hooks_for_transforms,
-    never_traced,
-    nodes_of_current_module,
-    rename,
-    while_compiling,
 )
+from warpnorm._torch_internals.dynamo import never_traced, nodes_of_current_module, while_compiling
+from warpnorm._torch_internals.tracing import compiling_here, rename
 
 # Of all threads. While it is empty, the ops need not look for a scope.
 open_scopes: set[Scope] = set()

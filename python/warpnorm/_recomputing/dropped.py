@@ -20,7 +20,7 @@ from warpnorm._recomputing.outputs import is_large_part
 from warpnorm._recomputing.recipes import Recipes
 from warpnorm._recomputing.saved import Saved, Slot, Source, view_of, with_strides
 from warpnorm._tensors import as_integers, fills_its_memory, is_in_memory, whole_memory
-from warpnorm._torch_internals import (
+from warpnorm._torch_internals.autograd import (
     assert_on_device,
     base_of,
     packed_by,

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from warpnorm._recomputing.saved import Hooks, Saved, Source, Version, keep
 from warpnorm._tensors import as_integers, fills_its_memory, is_in_memory, whole_memory
-from warpnorm._torch_internals import base_of, version_of
+from warpnorm._torch_internals.autograd import base_of, version_of
 
 # A smaller mask takes less memory than the Python objects that would stand for it.
 _FEWEST_ELEMENTS = 1024

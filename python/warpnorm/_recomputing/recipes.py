@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from warpnorm._recomputing.outputs import Output
 from warpnorm._recomputing.saved import Saved, Source, view_of, with_strides
 from warpnorm._tensors import is_in_memory
-from warpnorm._torch_internals import base_of, version_of
+from warpnorm._torch_internals.autograd import base_of, version_of
 
 # The outputs along a chain of recipes are all alive while its end is made.
 MAX_DEPTH = 16

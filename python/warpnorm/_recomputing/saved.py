@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from warpnorm._tensors import is_in_memory, memory_of
-from warpnorm._torch_internals import after_this_backward, is_in_backward, version_of
+from warpnorm._torch_internals.autograd import after_this_backward, is_in_backward, version_of
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 

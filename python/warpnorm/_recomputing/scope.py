@@ -11,7 +11,8 @@ from warpnorm._recomputing.masks import keep_as_bits
 from warpnorm._recomputing.recipes import MAX_DEPTH, Ingredient, Recipe, Recipes
 from warpnorm._recomputing.saved import Hooks, Saved, Slot, keep
 from warpnorm._tensors import is_in_memory
-from warpnorm._torch_internals import base_of, innermost_saved_tensors_hooks, never_traced
+from warpnorm._torch_internals.autograd import base_of, innermost_saved_tensors_hooks
+from warpnorm._torch_internals.dynamo import never_traced
 
 # From a call's result: its output, and the call that makes it again, or None if there is none.
 FindReplay = Callable[[Any], tuple[Tensor, Callable[..., Tensor], Sequence[Any]] | None]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from warpnorm._norms import CHANNEL_NORMS
-from warpnorm._torch_internals import AnyInstanceNorm, unbatched_rank
+from warpnorm._torch_internals.modules import AnyInstanceNorm, unbatched_rank
 from warpnorm.nn import ChannelsFirstLayerNorm, ChannelsFirstRMSNorm
 
 _FEATURES_FIRST = (*CHANNEL_NORMS, ChannelsFirstLayerNorm, ChannelsFirstRMSNorm)

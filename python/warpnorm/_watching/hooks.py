@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from warpnorm._norms import is_norm
 from warpnorm._tensors import tensors_in
-from warpnorm._torch_internals import is_in_backward
+from warpnorm._torch_internals.autograd import is_in_backward
 from warpnorm._watching.features import feature_dim
 from warpnorm._watching.report import NonFinite, NormHistory, WatchReport
 from warpnorm.nn import LayerNorm, RMSNorm

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from warpnorm._tensors import is_in_memory
-from warpnorm._torch_internals import children_of, insist_on_calls, on_every_add_module
+from warpnorm._torch_internals.modules import children_of, insist_on_calls, on_every_add_module
 
 
 class WithAdditions(nn.Module):

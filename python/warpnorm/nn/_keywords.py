@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from warpnorm._torch_internals import WRAPPED_CHILDREN, children_of
+from warpnorm._torch_internals.modules import WRAPPED_CHILDREN, children_of
 
 
 def select_keywords(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:

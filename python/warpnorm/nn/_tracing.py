@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from warpnorm._torch_internals import forward_hooks
+from warpnorm._torch_internals.modules import forward_hooks
 
 
 def as_leaf(

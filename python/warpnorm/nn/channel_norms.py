@@ -8,7 +8,7 @@ from torch.fx import Proxy
 from torch.types import Device
 
 from warpnorm import functional
-from warpnorm._torch_internals import (
+from warpnorm._torch_internals.modules import (
     AnyBatchNorm,
     InstanceNormBase,
     check_input_rank,

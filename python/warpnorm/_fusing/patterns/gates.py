@@ -17,7 +17,7 @@ from warpnorm._fusing.sites import Site
 from warpnorm._fusing.spellings import bind, is_fused, op_of
 from warpnorm._fusing.values import HALVES, example, is_float_tensor, same_shape, same_sizes
 from warpnorm._ops.kinds import KINDS
-from warpnorm._torch_internals import base_of
+from warpnorm._torch_internals.autograd import base_of
 
 
 def kind_of(site: Site, up: Node | None = None) -> str | None:

@@ -15,7 +15,7 @@ from warpnorm._fusing.operands import normalized_dims, number, uncast, unclamp
 from warpnorm._fusing.spellings import bind, op_of
 from warpnorm._fusing.values import example, is_float_tensor
 from warpnorm._tensors import is_in_memory
-from warpnorm._torch_internals import compiling_here
+from warpnorm._torch_internals.tracing import compiling_here
 
 _LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127}
 _OWN_FLOOR = torch.finfo(torch.float32).tiny  # Of the op's scale.

@@ -29,7 +29,7 @@ from warpnorm._fusing.values import (
     hint,
     same_sizes,
 )
-from warpnorm._torch_internals import compiling_here
+from warpnorm._torch_internals.tracing import compiling_here
 
 _OPS_SIGNS = [1, 1, -1, 1]  # Of cos_a, cos_b, sin_a and sin_b.
 

@@ -22,7 +22,8 @@ from warpnorm._patching.losses.finding import find_heads, holds_compiled_functio
 from warpnorm._patching.losses.results import without
 from warpnorm._patching.losses.scope import plain as plain
 from warpnorm._tensors import is_in_memory
-from warpnorm._torch_internals import compiling_here, never_compiled, while_compiling
+from warpnorm._torch_internals.dynamo import never_compiled, while_compiling
+from warpnorm._torch_internals.tracing import compiling_here
 
 # A patched module's part in a loss. Users' pickles hold these words.
 Role = Literal["", "head", "owner", "owner without logits"]

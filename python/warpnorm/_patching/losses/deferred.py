@@ -14,12 +14,9 @@ from torch.autograd import Function
 from torch.fx.node import map_aggregate
 
 from warpnorm._fusing.logits import Logits
-from warpnorm._torch_internals import (
-    parameters_of,
-    tensor_without_memory,
-    trade_places,
-    version_of,
-)
+from warpnorm._torch_internals.autograd import version_of
+from warpnorm._torch_internals.ops import parameters_of
+from warpnorm._torch_internals.tensors import tensor_without_memory, trade_places
 
 
 class Step(NamedTuple):

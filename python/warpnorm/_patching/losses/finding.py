@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from warpnorm._patching.children import is_wrapped
-from warpnorm._torch_internals import children_of, has_hooks, is_compiled_function, tables_of
+from warpnorm._torch_internals.dynamo import is_compiled_function
+from warpnorm._torch_internals.modules import children_of, has_hooks, tables_of
 
 _DEPTH = 16  # Of calls, decorators and tables between a forward and its loss. transformers has 8.
 

@@ -35,14 +35,13 @@ from warpnorm._patching.losses.finding import Head
 from warpnorm._patching.losses.steps import defer_head, defer_step
 from warpnorm._recomputing import saving_unseen
 from warpnorm._tensors import is_in_memory, tensors_in
-from warpnorm._torch_internals import (
-    copy_on_write,
+from warpnorm._torch_internals.autograd import (
     innermost_saved_tensors_hooks,
     is_in_backward,
     is_transformed,
-    never_compiled,
-    subclasses_ignored,
 )
+from warpnorm._torch_internals.dynamo import never_compiled
+from warpnorm._torch_internals.tensors import copy_on_write, subclasses_ignored
 
 # What a stand-in answers without being made.
 _PROPERTIES = "shape ndim dtype device is_cpu is_cuda requires_grad layout is_nested"

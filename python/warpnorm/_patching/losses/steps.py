@@ -12,7 +12,8 @@ from warpnorm._fusing.spellings import Op
 from warpnorm._patching.losses.deferred import Deferred, Step, defer
 from warpnorm._patching.losses.eager import result_type, without_autocast
 from warpnorm._tensors import is_in_memory, tensors_in
-from warpnorm._torch_internals import base_of, copy_on_write, subclasses_ignored
+from warpnorm._torch_internals.autograd import base_of
+from warpnorm._torch_internals.tensors import copy_on_write, subclasses_ignored
 
 
 def defer_head(cls: type[Deferred], function: Any, op: Op) -> Tensor | None:

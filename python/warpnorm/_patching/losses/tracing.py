@@ -18,9 +18,9 @@ from warpnorm._fusing.patterns.losses import are_logits_of_a_loss
 from warpnorm._fusing.spellings import Op
 from warpnorm._patching.losses.eager import Lineage, fused_loss, lineage_after, op_for
 from warpnorm._tensors import is_ordinary, tensors_in
-from warpnorm._torch_internals import (
+from warpnorm._torch_internals.autograd import version_of
+from warpnorm._torch_internals.dynamo import (
     constant_when_compiled,
-    version_of,
     when_graph_is_whole,
     while_compiling,
 )
