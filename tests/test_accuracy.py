@@ -56,9 +56,30 @@ def test_means_that_differ_between_samples_and_channels(backend, op, arrange):
 def test_one_huge_outlier(backend, op, arrange, position, size):
     call = make(op, arrange, backend)
     call.input[(slice(None), *[position] * (call.input.dim() - 1))] = size
-    gate_apart = call.arguments.get("gate_first")
-    wrt = [name for name in call.differentiable if not (gate_apart and name == "gate")]
-    parity.check(call, through_the_norm(call), wrt)
+    # A factor of the outlier gets a gradient whose terms cancel. The next two tests have those.
+    factor = "gate" if call.arguments.get("gate_first") else "branch_scale"
+    parity.check(call, through_the_norm(call), [x for x in call.differentiable if x != factor])
+
+
+@pytest.mark.parametrize("position", [0, -1])
+@pytest.mark.parametrize("size", [1e4, 1e9])
+@pytest.mark.parametrize("op", rows("add_rms_norm_scaled", "add_modulated_layer_norm"))
+def test_the_scale_of_an_outlier_keeps_only_the_rounding_of_terms_that_cancel(
+    backend, op, size, position
+):
+    call = op.call(SHAPES["row"], device=backend.device)
+    call.input[:, position] = size
+    grads, scale = through_the_norm(call), call["branch_scale"]
+    got = parity.to_numpy(parity.run(call, grads)["grad_branch_scale"])
+    want = parity.expect(call)[1](*map(parity.to_numpy, grads))["branch_scale"]
+    others = (np.delete(x, position, -1) for x in (got, want))
+    assert parity.error(*others) <= parity.TOLERANCE[torch.float32]
+    at_norm = (grads[0] * call["weight"] * (1 + call.tensors.get("scale", 0))).abs()
+    at_norm += at_norm.mean(-1, keepdim=True)  # A centred norm's terms have the row's mean too.
+    terms = np.sqrt(scale.size(-1)) * parity.to_numpy(
+        (at_norm / scale).abs().sum_to_size(scale.shape)
+    )
+    assert (np.abs(got - want) <= 1e-6 * terms)[..., position].all()
 
 
 @pytest.mark.parametrize("width", [300, 4096])

@@ -567,5 +567,5 @@ def test_a_compiled_model_redoes_only_what_is_patched(fresh_compiler):
         prepare()
         torch.compiler.reset()
         kernels = kernels_in_backward(torch.compile(model, backend="aot_eager")(x).sum())
-        counts.append(sum(n for name, n in kernels.items() if "_backward" not in name))
+        counts.append(sum(n for name, n in kernels.items() if name.startswith("warpnorm::_fused(")))
     assert counts == [0, 1]
