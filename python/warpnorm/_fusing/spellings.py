@@ -32,6 +32,7 @@ _SYNONYMS = {
     **dict.fromkeys(("divide", "truediv", "true_divide"), "div"),
     **dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "bfloat16"), "cast"),
 }
+_VIEW_ATTRIBUTES = ("numpy_T", "mT", "matrix_H", "mH")  # How torch 2.14 records `x.T` and its kin.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # NumPy's, which torch takes too.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
@@ -135,6 +136,8 @@ def spelling(node: Node) -> str | None:
     if hasattr(target, "overloadpacket"):
         return target.overloadpacket.__name__ if target.namespace == "aten" else None
     name = getattr(target, "__name__", "")
+    if name in _VIEW_ATTRIBUTES and target is getattr(torch.ops.aten, name):
+        return name
     short = name.removeprefix("linalg_").removeprefix("special_")
     held = (vars(space).get(key) for space in _NAMESPACES for key in (name, short))
     known = target is getattr or target is native_pad or target is getattr(torch.Tensor, name, None)
