@@ -131,7 +131,7 @@ BENCHMARKS = {
     "rows": "--op layer_norm rms_norm --shape 1x4096 524288x128 32768x16384 4096x65536",
     "peers": "--op layer_norm rms_norm swiglu --shape 32768x4096",
 }
-REHEARSAL_CASES = "--shape 8x64 2x32x4x4 --seconds 0 --patience 0 --peers eager"
+REHEARSAL_CASES = "--shape 8x64 2x32x4x8 --seconds 0 --patience 0 --peers eager"
 
 
 def results_in(path: Path) -> list[dict[str, Any]]:
