@@ -12,6 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from probes import ops_run
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
+needs_undoing = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="an older Dynamo lets no checkpoint set an attribute"
+)
 
 
 def graphs_until_the_limit(backend):
@@ -31,6 +34,7 @@ def test_only_the_backends_default_limit_is_raised():
         assert graphs_until_the_limit("warpnorm") == 3
 
 
+@needs_undoing
 def test_transformers_checkpointed_layers_are_fused_without_patch(log):
     pytest.importorskip("kernels")  # With it, each attention layer sets an attribute.
     model = copy.deepcopy(stock := randomised(transformer("LlamaForCausalLM", **DECODER)).train())
@@ -49,7 +53,7 @@ class State:
         self.scales = None
 
 
-@pytest.mark.parametrize("undoes", [True, False])
+@pytest.mark.parametrize("undoes", [pytest.param(True, marks=needs_undoing), False])
 def test_a_checkpoint_is_traced_only_if_it_undoes_what_it_sets(undoes):
     state, norm = State(), nn.LayerNorm(4)
 
