@@ -78,18 +78,17 @@ def _may_evaluate(args: Any, kwargs: Any) -> bool:
 
 
 def _call_head(forward: Forward, head: nn.Module, args: Any, kwargs: Any) -> Any:
-    if (drops := scope.current.drops) is None:
+    if (current := scope.current.scope) is None:
         return forward(head, args, kwargs)
-    if is_dynamo_compiling() and not drops:
+    if is_dynamo_compiling() and not current.drops:
         while_compiling(tracing.fuse_when_traced)
         return forward(head, args, kwargs)
     # This breaks a graph, but only in a model whose graph has broken already.
-    return _call_in_scope(forward, head, args, kwargs)
+    return _call_in(current, forward, head, args, kwargs)
 
 
 @never_compiled
-def _call_in_scope(forward: Forward, head: Any, args: Any, kwargs: Any) -> Any:
-    current: Any = scope.current.scope
+def _call_in(current: scope.Scope, forward: Forward, head: Any, args: Any, kwargs: Any) -> Any:
     return current.call_head(forward, head, args, kwargs)
 
 

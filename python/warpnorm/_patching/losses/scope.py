@@ -71,11 +71,8 @@ class _Origin(NamedTuple):
 
 
 class _Current(threading.local):
-    scope: "Scope | None" = None
-    drops: bool | None = None  # The scope's. torch 2.11's Dynamo can guard only a constant here.
-
-    def set(self, scope: "Scope | None") -> None:
-        self.scope, self.drops = scope, scope.drops if scope else None
+    def __init__(self) -> None:
+        self.scope: Scope | None = None  # torch 2.11's Dynamo would read a class's default instead.
 
 
 current = _Current()
@@ -155,12 +152,11 @@ class Scope:
         is_alike = outer and outer.drops == self.drops and outer.is_in_force()
         if outer and is_alike and all(map(outer._is_bare.get, self._is_bare)):
             return None
-        current.set(self)
+        current.scope = self
         return self
 
     def close(self, has_failed: bool) -> None:
-        current.set(self._outer)
-        self.is_open = False
+        current.scope, self.is_open = self._outer, False
         try:
             if not has_failed:
                 self.make_all()
