@@ -41,7 +41,7 @@ def compile_graph(
     graphs = list(dict.fromkeys(_graphs(module)))
     is_asked = settings.recompute or _recomputing.is_asked_of(module.graph)
     settings = replace(settings, recompute=is_asked and _records_gradients(module))
-    _log(fuse_graphs(module, inputs, settings))
+    _log(_fuse_graphs(graphs, _marked_sizes(module, inputs), settings))
     after_fusing()
     for each in graphs:
         share_heads(each.graph)
@@ -53,13 +53,11 @@ def compile_graph(
     return _recomputing.recompute()(module.forward) if settings.recompute else module.forward
 
 
-def fuse_graphs(module: GraphModule, inputs: list[Any], settings: Options) -> list[Outcome]:
-    """Rewrites Dynamo's graph, and those within it."""
+def _fuse_graphs(graphs: list[GraphModule], marked: set[Any], settings: Options) -> list[Outcome]:
     without: list[Pattern] = [] if settings.dropout else [residuals.dropout_add_then_norm]
     if settings.inductor is not None:
         without.append(channels.frozen_batch_norm)  # It would join that to a neighbour, or fold it.
     also = [*LOSSES, channels.block_end] if settings.recompute else LOSSES
-    marked = _marked_sizes(module, inputs)
 
     def veto(fusion: Fusion) -> None:
         if any(marked & symbols_in(number) for number in fusion.numbers):
@@ -67,7 +65,6 @@ def fuse_graphs(module: GraphModule, inputs: list[Any], settings: Options) -> li
         if settings.inductor is not None and settings.recompute and len(fusion.results) > 1:
             raise Declined("returns a sum, and Inductor can only recompute a whole op")
 
-    graphs = dict.fromkeys(_graphs(module))
     return [fuse(each.graph, without=without, also=also, veto=veto) for each in graphs]
 
 

@@ -10,7 +10,6 @@ Every step keeps the rows where they are, so one row tells all. A row that has b
 dimensions is listed flat, and a complex number as its two parts.
 """
 
-import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from torch import SymInt, Tensor
 from torch.fx import Node
 
 from warpnorm._fusing.algebra import Unsupported
+from warpnorm._fusing.sites import follow_readers
 from warpnorm._fusing.spellings import PERMUTES, RESHAPES, Op, bind, op_of
 from warpnorm._fusing.values import (
     example,
@@ -78,11 +78,7 @@ def mixtures(input: Node) -> list[Mixture]:
     if not (1 < (hint(width) or 0) <= _MAX_WIDTH and is_constant(stride) and hint(stride)):
         return []
     walk = _Walk(input)
-    waiting = sorted(input.users)  # A heap, by place in the graph.
-    while waiting and len(walk.rows) < _MAX_STEPS:
-        if (node := heapq.heappop(waiting)) not in walk.numbers and walk.step(node):
-            for user in node.users:
-                heapq.heappush(waiting, user)
+    follow_readers(input, walk.step, lambda: len(walk.rows) < _MAX_STEPS)
     roots = filter(is_float_tensor, reversed(walk.rows))
     return [walk.mixture(root) for root in roots if any(map(_mixes, walk.rows[root]))]
 

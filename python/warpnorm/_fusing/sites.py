@@ -78,13 +78,20 @@ class Site:
 def sites(input: Node) -> list[Site]:
     """The computations that start from `input` and end in its shape, longest first."""
     walk = _Walk(input)
-    waiting = sorted(input.users)  # A heap, by place in the graph.
-    while waiting and len(walk.forms) < _MAX_STEPS:
-        if (node := heapq.heappop(waiting)) not in walk.numbers and walk.step(node):
-            for user in node.users:
-                heapq.heappush(waiting, user)
+    follow_readers(input, walk.step, lambda: len(walk.forms) < _MAX_STEPS)
     roots = [node for node in reversed(walk.forms) if node is not input and is_float_tensor(node)]
     return [walk.site(root) for root in roots if same_shape(root, input)]
+
+
+def follow_readers(input: Node, step: Callable[[Node], bool], has_room: Callable[[], bool]) -> None:
+    """Offers `step` the readers of the input and of each node that it takes, in order and once."""
+    waiting = sorted(input.users)  # A heap, by place in the graph.
+    offered = set()
+    while waiting and has_room():
+        if (node := heapq.heappop(waiting)) not in offered and step(node):
+            for user in node.users:
+                heapq.heappush(waiting, user)
+        offered.add(node)
 
 
 def _as_torchs_norm(node: Node) -> Op | None:
